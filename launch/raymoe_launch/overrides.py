@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.keys import unknown_key, value_types
+from raymoe.config.keys import AUTO, unknown_key, value_types
 
 KEYS = dict(Config.declared_keys())
 SECTIONS = {name.rsplit(".", depth)[0] for name in KEYS for depth in range(1, name.count(".") + 1)}
@@ -74,6 +74,8 @@ def typed(key: str, value: Any, keys: dict[str, Any] = KEYS) -> Any:
         return None
     if key in keys and isinstance(value, str) and value.lower() in keys[key].metadata["choices"]:
         return value.lower()
+    if key in keys and isinstance(value, str) and value.lower() == AUTO == keys[key].default:
+        return AUTO
     if (int in types or float in types) and type(value) not in types and type(value) in (int, float, str):
         with contextlib.suppress(ValueError, OverflowError):
             number = float(value)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import yaml
 from omegaconf import OmegaConf
@@ -48,5 +50,5 @@ def test_capacity_rounds_up_to_at_least_one_slot(factor, seq_len, slots):
 @pytest.mark.parametrize("name", ['a "b": #c', "null", "1e3", "é\n😀\\", "${oc.env:HOME}", "\\${x}"])
 def test_saved_yaml_reads_back_as_the_same_config(name):
     config = Config.from_flat({"wandb.name": name})
-    assert OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.create(to_yaml(config)))) == config
+    assert OmegaConf.to_container(OmegaConf.create(to_yaml(config)), resolve=True) == dataclasses.asdict(config)
     assert yaml.safe_load(to_yaml(config))["optim"]["eps"] == 1e-8

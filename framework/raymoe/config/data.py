@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, key
+from raymoe.config.keys import AUTO, Section, auto_key, key
 from raymoe.config.saving import check_location
 
 BIN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
@@ -68,6 +68,8 @@ class DataConfig(Section):
     special_tokens: bool = key(
         False, "Text that spells a special token, as a chat template does, becomes that token. `false` keeps it text."
     )
+    documents: str = auto_key(AUTO, "What a document is in plain text.", choices=(AUTO, "file", "paragraph", "line"))
+    holdout: str = auto_key(AUTO, "Which tenth is held out, without `validation`.", choices=(AUTO, "tail", "spread"))
 
     def named_sources(self) -> dict[str, Source]:
         """All that is read, by the key that names it in messages. Validation comes first."""

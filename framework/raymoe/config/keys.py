@@ -11,11 +11,17 @@ from typing import Any, ClassVar, Self
 
 from raymoe.config.errors import ConfigError
 
+AUTO = "auto"
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
 def key(default: Any, doc: str, *, choices: tuple[str, ...] = (), **bounds: float) -> Any:
     return dataclasses.field(default=default, metadata={"doc": doc, "choices": choices, "bounds": bounds})
+
+
+def auto_key(usual: Any, doc: str, *, choices: tuple[str, ...] = (), **bounds: float) -> Any:
+    """A key whose default depends on the run. It is `auto` until `resolved`, and `usual` if nothing else decides it."""
+    return dataclasses.field(default=AUTO, metadata={"doc": doc, "choices": choices, "bounds": bounds, "usual": usual})
 
 
 def unknown_key(name: str, known: Iterable[str]) -> ConfigError:
@@ -58,6 +64,69 @@ class Section:
         return {name: operator.attrgetter(name.removeprefix(self.prefix))(self) for name, _ in self.declared_keys()}
 
     @classmethod
+    def auto_keys(cls) -> dict[str, Any]:
+        """The keys whose default depends on the run, with their usual values."""
+        return {name: field.metadata["usual"] for name, field in cls.declared_keys() if "usual" in field.metadata}
+
+    def resolved(self) -> Self:
+        """With each `auto` as the config alone decides it. A run's folder and its source have their say earlier."""
+        values = self.flat()
+        chosen = {name: value for name, value in self.defaults_here().items() if values[name] == AUTO != value}
+        return self.with_keys(chosen) if chosen else self
+
+    def defaults_here(self) -> dict[str, Any]:
+        """What `auto` stands for beside this section's other keys."""
+        values = self.auto_keys()
+        for field in dataclasses.fields(self):
+            if _section_type(field):
+                values |= getattr(self, field.name).defaults_here()
+        return values
+
+    def with_keys(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other values. Only the keys that change are checked, since the rest may be a stored run's."""
+        known = dict(self.declared_keys())
+        for name, value in changes.items():
+            if name not in known:
+                raise unknown_key(name, known)
+            _check(name, value, known[name])
+        changed = self.from_stored(self.flat() | dict(changes))
+        changed._check_beside(self)
+        return changed
+
+    def _check_beside(self, before: Self) -> None:
+        """Refuses what does not go together, unless it did not before the change either."""
+        for field in dataclasses.fields(self):
+            if _section_type(field):
+                getattr(self, field.name)._check_beside(getattr(before, field.name))
+        try:
+            self.check_together()
+        except ConfigError as error:
+            try:
+                before.check_together()
+            except ConfigError as earlier:
+                if str(earlier) == str(error):
+                    return
+            raise
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        """As `from_flat`, for values that were accepted once: today's limits do not judge them, only their types."""
+        known = dict(cls.declared_keys())
+        if unknown := [name for name in values if name not in known]:
+            raise ConfigError(f"It has the key {unknown[0]}, which this raymoe does not know. Upgrade it.")
+        section = cls.__new__(cls)
+        for field in dataclasses.fields(cls):
+            if inner := _section_type(field):
+                value = inner.from_stored(
+                    {name: each for name, each in values.items() if name.startswith(inner.prefix)}
+                )
+            else:
+                value = values.get(cls.prefix + field.name, field.default)
+                _check_type(cls.prefix + field.name, value, field)
+            setattr(section, field.name, value)
+        return section
+
+    @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         """Builds the section from dotted names. Keys that are left out take their defaults."""
         known = dict(cls.declared_keys())
@@ -84,12 +153,22 @@ def _section_type(field: dataclasses.Field[Any]) -> type[Section] | None:
     return field.type if isinstance(field.type, type) and issubclass(field.type, Section) else None
 
 
-def _check(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
+def _is_auto(value: Any, field: dataclasses.Field[Any]) -> bool:
+    return "usual" in field.metadata and isinstance(value, str) and value == AUTO
+
+
+def _check_type(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
+    if _is_auto(value, field):
+        return
     types = value_types(field)
     if type(value) not in types and not (float in types and type(value) is not bool and isinstance(value, int | float)):
         expected = " or ".join("null" if kind is type(None) else kind.__name__ for kind in types)
         raise ConfigError(f"{name}={value!r} must be of type {expected}.")
-    if value is None:
+
+
+def _check(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
+    _check_type(name, value, field)
+    if value is None or _is_auto(value, field):
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise ConfigError(f"{name}={value} must be a finite number.")

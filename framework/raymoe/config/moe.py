@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, key
+from raymoe.config.keys import Section, auto_key, key
 
 TARGET = "_target_"
 
@@ -30,7 +30,11 @@ class MoEConfig(Section):
         at_most=10**6,
     )
     renormalize: bool | None = key(None, "Scales a token's gates to sum to 1. `null` does so when `top_k` is above 1.")
-    balance_weight: float = key(0.01, "Weight of each layer's balancing loss.", at_least=0)
+    balance_weight: float = auto_key(
+        0.01,
+        "Weight of each layer's balancing loss. `auto` is 0.01, or as strong as a published MoE's config says.",
+        at_least=0,
+    )
     z_weight: float = key(0.001, "Weight of each layer's router z-loss.", at_least=0)
     kernel: str = key(
         "auto",
@@ -60,6 +64,12 @@ class MoEConfig(Section):
     )
     router: dict[str, Any] | None = key(
         None, "Your own router: `_target_` names a subclass of `raymoe.Router`, and further keys are its arguments."
+    )
+    group_scores: int | None = auto_key(
+        2,
+        "A group is ranked by the sum of this many of its best scores. `null` is `top_k / top_groups`, as in"
+        " Megatron-Core.",
+        at_least=1,
     )
 
     @property

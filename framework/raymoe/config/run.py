@@ -1,14 +1,16 @@
 """The keys that describe a run, and the root of the config."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, key
+from raymoe.config.keys import Section, auto_key, key
 from raymoe.config.model import ModelConfig
 from raymoe.config.saving import CheckpointConfig, RunConfig
+
+FINETUNE = {"optim.lr": 5e-5, "optim.weight_decay": 0.0}  # what pretrained weights survive
 
 
 @dataclass
@@ -50,11 +52,15 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     prefix: ClassVar[str] = "optim."
 
-    lr: float = key(3e-3, "AdamW's peak learning rate.", at_least=0)
+    lr: float = auto_key(
+        3e-3, "AdamW's peak learning rate. `auto` is 3e-3, or 5e-5 with `model.init_from`.", at_least=0
+    )
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    weight_decay: float = key(0.1, "Decay of matrices. Norms and biases have none.", at_least=0)
+    weight_decay: float = auto_key(
+        0.1, "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 with `model.init_from`.", at_least=0
+    )
     clip: float | None = key(1.0, "Largest global gradient norm. `null` never clips.", above=0)
     schedule: str = key("cosine", "After warm-up: cosine, or stable and then linear decay.", choices=("cosine", "wsd"))
     warmup: int = key(30, "Steps of linear warm-up.", at_least=0)
@@ -109,6 +115,9 @@ class Config(Section):
     def replicas(self) -> int:
         """How many workers hold each expert."""
         return self.cluster.workers // self.parallel.expert
+
+    def defaults_here(self) -> dict[str, Any]:
+        return super().defaults_here() | (FINETUNE if self.model.init_from else {})
 
     def check_together(self) -> None:
         workers, expert, moe, batch = (

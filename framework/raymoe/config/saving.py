@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, key
+from raymoe.config.keys import Section, auto_key, key
 
 
 def check_location(name: str, value: str | None) -> None:
@@ -45,7 +45,9 @@ class CheckpointConfig(Section):
     prefix: ClassVar[str] = "checkpoint."
 
     every: int = key(100, "Steps between checkpoints. The last step always saves.", at_least=1)
-    keep: int | None = key(3, "How many of the newest checkpoints stay. `null` keeps them all.", at_least=1)
+    keep: int | None = auto_key(
+        3, "How many of the newest checkpoints stay. `null` keeps them all, and `auto` is 3.", at_least=1
+    )
     keep_best: bool = key(True, "Also saves at each lowest `val_loss` so far, and keeps that one checkpoint.")
     background: bool = key(
         True, "Writes while training goes on, from a copy in host memory. `false` waits, and needs no copy."

@@ -77,7 +77,7 @@ class MoE(nn.Module):
                 shared=shared,
                 noise=noise,
                 truncate=truncate,
-            )
+            ).resolved()
         except ConfigError as error:
             raise ConfigError(str(error).replace(MoEConfig.prefix, "")) from None
         if width < 1:

@@ -35,7 +35,7 @@ def reference_moe(
 
     `noise` [batch, length, experts] is added to the logits as it is.
     """
-    weights = _in_fp64(weights)
+    weights, config = _in_fp64(weights), config.resolved()
     router, w_in, w_out = _within(weights, "router."), weights["experts.w_in"], weights["experts.w_out"]
     y = torch.zeros_like(x, dtype=torch.float64)
     aux_loss, load, dropped = y.new_zeros(()), [0] * config.experts, 0

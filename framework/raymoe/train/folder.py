@@ -11,14 +11,14 @@ from raymoe.config import Config, ConfigError
 from raymoe.config.yaml import to_yaml
 from raymoe.data import Corpus, Rows, Spread
 from raymoe.data.tokenizer import load_tokenizer
+from raymoe.migrations import write_stored
 from raymoe.storage import Place, cause, node_scratch
 from raymoe.train import mirror
 from raymoe.train.changes import absolute, changes, default_name, is_fixed
-from raymoe.train.files import write_json
 from raymoe.train.fork import find_origin
 from raymoe.train.history import History
 from raymoe.train.lock import Hold, locked
-from raymoe.train.saved import FORMAT, RECORD, SWEEP, TOKENIZER, SavedRun, find_run
+from raymoe.train.saved import RECORD, SWEEP, TOKENIZER, SavedRun, find_run
 from raymoe.train.settle import check_weights, settle
 from raymoe.train.shelf import Shelf
 
@@ -65,7 +65,7 @@ def _resolved(config: Config) -> Config:
     values["run.dir"] = values["run.dir"] or str(Place("runs") / default_name(values))
     if values["run.dir"] == values["data.path"]:
         raise ConfigError(f"run.dir={values['run.dir']} is data.path too. Give the run a folder of its own.")
-    return Config.from_flat(values)
+    return Config.from_flat(values).resolved()
 
 
 def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
@@ -145,7 +145,7 @@ def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None) -> Co
 
 
 def _record(config: Config, folder: Place, run_id: str, corpus: Corpus) -> None:
-    write_json(folder / RECORD, {"format": FORMAT, "id": run_id, "corpus": corpus.record(), "config": config.flat()})
+    write_stored(folder / RECORD, "run", {"id": run_id, "corpus": corpus.record(), "config": config.flat()})
     (folder / "config.yaml").write_bytes(to_yaml(config).encode())
     if _copies_tokenizer(config, folder):
         for name, content in load_tokenizer(config.data.tokenizer).files().items():

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from raymoe.config import ConfigError, TrainingError
+from raymoe.migrations import read_stored, write_stored
 from raymoe.storage import Place, cause
-from raymoe.train.files import read_versioned, write_json
 
-FORMAT = 1
 LEASE, TURN = "lease.json", "turn.json"
 RENEW_S = 2.0
 EXPIRE_S = 10.0  # as watched by whoever wants the lease, so no two clocks have to agree
@@ -34,7 +33,7 @@ class Hold:
     def next_turn(self) -> "Hold":
         """For a new group of workers. One that was given up for lost may wake, and must then write nothing."""
         try:
-            write_json(self.folder / TURN, {"format": FORMAT, "turn": (turn := _newest_turn(self.folder) + 1)})
+            write_stored(self.folder / TURN, "turn", {"turn": (turn := _newest_turn(self.folder) + 1)})
         except OSError as error:
             raise TrainingError(f"Could not write {self.folder / TURN}: {cause(error)}.") from error
         return replace(self, turn=turn)
@@ -80,12 +79,12 @@ def _flocked(folder: Place) -> Iterator[Hold]:
 @contextmanager
 def _leased(folder: Place) -> Iterator[Hold]:
     hold, ending = Hold(folder, secrets.token_hex(8)), threading.Event()
-    lease = {"format": FORMAT, "token": hold.token, "host": socket.gethostname(), "pid": os.getpid()}
+    lease = {"token": hold.token, "host": socket.gethostname(), "pid": os.getpid()}
     # The beat has a fixed width, since a reader asks for the file's size first and for its bytes later.
     lease |= {"pid_space": _pid_space(), "beat": secrets.token_hex(8)}
     try:
         _outwait(folder)
-        write_json(folder / LEASE, lease)
+        write_stored(folder / LEASE, "lease", lease)
         time.sleep(CONTEST_S)  # of two commands that start together, the one that wrote last goes on
         hold.check()
     except TrainingError:
@@ -98,7 +97,7 @@ def _leased(folder: Place) -> Iterator[Hold]:
             while not ending.wait(RENEW_S):
                 with suppress(OSError):  # the store may come back
                     hold.check()
-                    write_json(folder / LEASE, lease | {"beat": secrets.token_hex(8)})
+                    write_stored(folder / LEASE, "lease", lease | {"beat": secrets.token_hex(8)})
 
     renewer = threading.Thread(target=renew, name="raymoe-lease", daemon=True)
     renewer.start()
@@ -124,7 +123,7 @@ def _outwait(folder: Place) -> None:
 
 def _read_lease(folder: Place) -> dict[str, Any] | None:
     try:
-        return read_versioned(folder / LEASE, FORMAT)
+        return read_stored(folder / LEASE, "lease")
     except ConfigError:
         raise
     except FileNotFoundError:
@@ -135,7 +134,7 @@ def _read_lease(folder: Place) -> dict[str, Any] | None:
 
 def _newest_turn(folder: Place) -> int:
     try:
-        return int(read_versioned(folder / TURN, FORMAT)["turn"])
+        return int(read_stored(folder / TURN, "turn")["turn"])
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return 0
 

@@ -11,13 +11,12 @@ from raymoe.config import Config, ConfigError
 from raymoe.config.saving import check_location
 from raymoe.data import Corpus
 from raymoe.data.tokenizer import Tokenizer, load_tokenizer
+from raymoe.migrations import read_stored
 from raymoe.storage import Place, cause
 from raymoe.train import mirror
-from raymoe.train.files import read_versioned
 from raymoe.train.history import History
 from raymoe.train.shelf import Shelf, best
 
-FORMAT = 1
 RECORD, TOKENIZER, SWEEP = "run.json", "tokenizer", "sweep.json"
 
 
@@ -90,8 +89,8 @@ def read_run(location: str | Path | Place, key: str = "run.dir") -> SavedRun:
 
 def find_run(folder: Place) -> SavedRun | None:
     try:
-        record = read_versioned(folder / RECORD, FORMAT)
-        config = Config.from_flat(_moved(record["config"], folder))
+        record = read_stored(folder / RECORD, "run")
+        config = Config.from_stored(_moved(record["config"], folder))
         if not re.fullmatch(r"\w+", record["id"]):  # it names local folders
             raise ValueError("its id is not a word")
         return SavedRun(config, folder, record["id"], dict(record["corpus"]))

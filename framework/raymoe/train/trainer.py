@@ -41,6 +41,7 @@ class Trainer:
         layout: Layout | None = None,
         pretrained: bool = True,
     ) -> None:
+        config = config.resolved()
         self.config, self.device, self.progress = config, device, Progress()
         self.layout = layout or Layout(config.parallel.expert, timeout=timedelta(seconds=config.cluster.timeout_s))
         self.precision = passes.chosen_precision(config.train.precision, device)

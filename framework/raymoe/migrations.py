@@ -1,0 +1,145 @@
+"""Reads and writes every stored JSON file. An older version is brought to the newest here, and nowhere else.
+
+A migration works on plain data, and spells out what the old version meant. It uses none of today's defaults or
+classes, which may change. A file is migrated as it is read, and stays as it was on the disk.
+"""
+
+import io
+import json
+import pickle
+import zlib
+from collections.abc import Callable
+from typing import Any, Literal
+
+from raymoe.config import ConfigError
+from raymoe.storage import Place
+
+Kind = Literal["run", "source", "checkpoint", "index", "tokens", "sweep", "lease", "turn"]
+Content = dict[str, Any]
+Migration = Callable[[Content, Place], Content]
+
+
+def read_stored(file: Place, kind: Kind) -> Content:
+    """In the newest version. Raises ConfigError if the file is too new, and OSError or ValueError if it is damaged."""
+    content = json.loads(file.read_bytes())
+    if not isinstance(content, dict) or type(version := content.get("format")) is not int or version < 1:
+        raise ValueError(f"{file.name} has no format number")
+    if version > newest(kind):
+        raise ConfigError(f"{file} has format {version}, but this raymoe reads up to {newest(kind)}. Upgrade it.")
+    if kind == "checkpoint" and content.pop("checksum", None) != _checksum(content):
+        raise ValueError(f"{file.name} was altered")
+    del content["format"]
+    try:
+        for migrate in _MIGRATIONS[kind][version - 1 :]:
+            content = migrate(content, file)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{file.name} is not of format {version}: {error!r}") from error
+    return content
+
+
+def encode_stored(kind: Kind, content: Content) -> bytes:
+    content = {"format": newest(kind), **content}
+    if kind == "checkpoint":
+        content["checksum"] = _checksum(content)
+    return json.dumps(content, indent=None if kind == "index" else 2).encode() + b"\n"
+
+
+def write_stored(file: Place, kind: Kind, content: Content) -> None:
+    file.write_bytes(encode_stored(kind, content))
+
+
+def newest(kind: Kind) -> int:
+    return len(_MIGRATIONS[kind]) + 1
+
+
+def read_index(file: Place) -> Content:
+    """A checkpoint's index of tensors, which format 1 kept only in torch's pickle beside it."""
+    return read_stored(file, "index") if file.exists() else _index_of_1(file.parent / ".metadata")
+
+
+def _checksum(content: Content) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+# Format 1 to 2.
+
+_RULES_OF_1 = {"data.documents": "paragraph", "data.holdout": "tail", "model.moe.group_scores": None}
+_DEFAULTS_OF_1 = {"optim.lr": 3e-3, "optim.weight_decay": 0.1, "model.moe.balance_weight": 0.01}
+
+
+def _run_1_to_2(run: Content, file: Place) -> Content:
+    return run | {"config": run["config"] | _RULES_OF_1, "corpus": _corpus_1_to_2(run["corpus"])}
+
+
+def _corpus_1_to_2(corpus: Content) -> Content:
+    return corpus
+
+
+def _tokens_1_to_2(manifest: Content, file: Place) -> Content:
+    return manifest
+
+
+def _checkpoint_1_to_2(manifest: Content, file: Place) -> Content:
+    """The position in the data followed from the step."""
+    try:
+        batch = json.loads((file.parent.parent.parent / "run.json").read_bytes())["config"]["train.global_batch"]
+    except FileNotFoundError as error:
+        raise ConfigError(f"{file.parent} cannot be read without the run.json of its run.") from error
+    progress = manifest["progress"]
+    return manifest | {"progress": progress | {"position": progress["step"] * batch}}
+
+
+def _sweep_1_to_2(sweep: Content, file: Place) -> Content:
+    """Further trials are trained as the earlier ones were. Their own run.json says what `digest` did."""
+    trials = [{name: value for name, value in trial.items() if name != "digest"} for trial in sweep["trials"]]
+    return {"auto": _DEFAULTS_OF_1 | _RULES_OF_1, "trials": trials}
+
+
+def _index_of_1(file: Place) -> Content:
+    try:
+        metadata = _IndexUnpickler(io.BytesIO(file.read_bytes())).load().state
+        shapes = {name: list(each.state["size"]) for name, each in metadata["state_dict_metadata"].items()}
+        places = {
+            (key.state["fqn"], tuple(key.state.get("offset") or ())): info.state
+            for key, info in metadata["storage_data"].items()
+        }
+        tensors: Content = {name: {"shape": shape, "chunks": []} for name, shape in shapes.items()}
+        for name, each in metadata["state_dict_metadata"].items():
+            for chunk in each.state["chunks"]:
+                start, place = chunk.state["offsets"], places[name, tuple(chunk.state["offsets"])]
+                where = {"file": place["relative_path"], "offset": place["offset"], "bytes": place["length"]}
+                tensors[name]["chunks"].append({"start": list(start), "shape": list(chunk.state["sizes"]), **where})
+    except (pickle.UnpicklingError, EOFError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"its index cannot be read: {error}") from error
+    return {"tensors": tensors}
+
+
+class _Inert:
+    """Stands in for a class or a function of torch, and only keeps the fields that the pickle gives it."""
+
+    def __init__(self, *_: object) -> None:
+        self.state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """Imports and calls nothing, so it runs no code from the folder, and holds whatever torch does to its classes."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] != "torch":
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which a checkpoint never needs")
+        return tuple if (module, name) == ("torch", "Size") else _Inert
+
+
+_MIGRATIONS: dict[Kind, list[Migration]] = {
+    "run": [_run_1_to_2],
+    "checkpoint": [_checkpoint_1_to_2],
+    "tokens": [_tokens_1_to_2],
+    "sweep": [_sweep_1_to_2],
+    "source": [],
+    "index": [],
+    "lease": [],
+    "turn": [],
+}
