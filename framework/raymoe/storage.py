@@ -156,7 +156,7 @@ def cause(error: BaseException) -> str:
 
 
 def node_scratch() -> Path:
-    """This user's folder on this machine, for local copies of what is in S3. TMPDIR moves it."""
+    """This user's folder on this machine, for the C kernels and local copies of what is in S3. TMPDIR moves it."""
     folder = Path(tempfile.gettempdir()) / f"raymoe-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():

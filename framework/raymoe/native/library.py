@@ -1,8 +1,10 @@
-"""Builds the C files for this processor, once in each process, and calls them. A call releases the GIL."""
+"""Builds the C files for this processor, once for each user, and calls them. A call releases the GIL."""
 
 import ctypes
 import functools
+import hashlib
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
@@ -11,22 +13,46 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from raymoe.config import ConfigError
+from raymoe.storage import Place, node_scratch
+
+SOURCES = Path(__file__).parent
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fno-math-errno -fopenmp-simd -shared -fPIC"
 
 
 @functools.cache
 def build(flags: str = FLAGS) -> ctypes.CDLL | str:
-    """The library, or the reason why there is none. Nothing is cached on disk, so none is ever for another machine."""
+    """The library, or the reason why there is none."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return "it needs an x86 processor with AVX2"
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *flags.split()]
     try:
         with tempfile.TemporaryDirectory(prefix="raymoe-") as folder:
-            sources, library = sorted(Path(__file__).parent.glob("*.c")), f"{folder}/native.so"
-            compiler = shlex.split(os.environ.get("CC") or "cc")
-            subprocess.run([*compiler, *flags.split(), *sources, "-lm", "-o", library], check=True, capture_output=True)
-            return ctypes.CDLL(library)
+            library = (_cache() or Place(folder)) / f"{_digest(compiler)}.so"
+            if not library.exists():
+                built, sources = Path(folder, "native.so"), sorted(SOURCES.glob("*.c"))
+                subprocess.run([*compiler, *sources, "-lm", "-o", built], check=True, capture_output=True)
+                library.write_bytes(built.read_bytes())
+            return ctypes.CDLL(str(library))
     except (OSError, subprocess.CalledProcessError) as error:
         return f"it needs a C compiler ({error})"
+
+
+def _cache() -> Place | None:
+    """None where another user could have put code there. Each process then builds its own."""
+    try:
+        scratch = node_scratch()
+    except ConfigError:
+        return None
+    return None if scratch.stat().st_mode & 0o022 else Place(scratch / "kernels")
+
+
+def _digest(compiler: list[str]) -> str:
+    """The compiler's macros name its version and the processor's instructions, so machines may share a TMPDIR."""
+    macros = subprocess.run([*compiler, "-dM", "-E", "-x", "c", os.devnull], check=True, capture_output=True).stdout
+    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
+    inputs = compiler, sorted(macros.splitlines()), platform.libc_ver(), sources
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def available() -> bool:
