@@ -1,3 +1,7 @@
+import os
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,20 +11,41 @@ from raymoe.native import library
 from tests.runs import write_text
 from tests.workers import Workers
 
+TESTS = Path(__file__).parent
+SLOWEST_FIRST = ("cluster", "launch", "promises", "train", "test_benchmarks.py", "moe", "testing")
+_pools = {}
+
+
+def pytest_configure():
+    runpy.run_path(str(TESTS / "startup/sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "startup"), os.environ.get("PYTHONPATH")]))
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's idle threads spin at each start
+
+
+def pytest_collection_modifyitems(items):
+    """With the short files last, xdist's workers end together."""
+    places = {name: place for place, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.relative_to(TESTS).parts[0], len(places)))
+
 
 @pytest.fixture(scope="session")
 def workers(tmp_path_factory):
     """`workers(n).run(function, *args)` runs on n processes that already form the default process group."""
-    pools = {}
 
     def pool(size):
-        if size not in pools or not pools[size].processes:
-            pools[size] = Workers(size, tmp_path_factory.mktemp("workers"))
-        return pools[size]
+        if size not in _pools or not _pools[size].processes:
+            _pools[size] = Workers(size, tmp_path_factory.mktemp("workers"))
+        return _pools[size]
 
-    yield pool
-    for each in pools.values():
-        each.close()
+    return pool
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _workers_end_with_the_file():
+    """Each process group that a test made has a thread, which wakes a hundred times a second."""
+    yield
+    while _pools:
+        _pools.popitem()[1].close()
 
 
 @pytest.fixture(autouse=True)

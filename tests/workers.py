@@ -1,4 +1,4 @@
-"""Long-lived gloo processes that the distributed tests share."""
+"""Gloo processes that the distributed tests of a file share. They are forked from one that has imported torch."""
 
 import datetime
 import multiprocessing
@@ -11,9 +11,12 @@ import torch
 import torch.distributed as dist
 
 ANSWER_TIMEOUT_S = 300
+PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "raymoe.train.standalone"]
+multiprocessing.set_forkserver_preload(PRELOADED)
 
 
 def _serve(rank, size, store, pipe):
+    torch.seed()  # or the forks would draw the same numbers
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
@@ -30,7 +33,7 @@ def _serve(rank, size, store, pipe):
 
 class Workers:
     def __init__(self, size, folder):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
