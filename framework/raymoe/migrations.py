@@ -68,7 +68,7 @@ _DEFAULTS_OF_1 = {"optim.lr": 3e-3, "optim.weight_decay": 0.1, "model.moe.balanc
 
 
 def _run_1_to_2(run: Content, file: Place) -> Content:
-    return run | {"config": run["config"] | _RULES_OF_1, "corpus": _corpus_1_to_2(run["corpus"])}
+    return run | {"config": run["config"] | _RULES_OF_1, "earlier": [], "corpus": _corpus_1_to_2(run["corpus"])}
 
 
 def _corpus_1_to_2(corpus: Content) -> Content:
@@ -80,19 +80,28 @@ def _tokens_1_to_2(manifest: Content, file: Place) -> Content:
 
 
 def _checkpoint_1_to_2(manifest: Content, file: Place) -> Content:
-    """The position in the data followed from the step."""
+    """The position in the data followed from the step. Only a skipped step says that weights may not be healthy."""
     try:
         batch = json.loads((file.parent.parent.parent / "run.json").read_bytes())["config"]["train.global_batch"]
     except FileNotFoundError as error:
         raise ConfigError(f"{file.parent} cannot be read without the run.json of its run.") from error
     progress = manifest["progress"]
-    return manifest | {"progress": progress | {"position": progress["step"] * batch}}
+    label = manifest["label"] | {"healthy": 0 if progress["skipped_in_a_row"] else progress["step"]}
+    return manifest | {"progress": progress | {"position": progress["step"] * batch}, "label": label}
 
 
 def _sweep_1_to_2(sweep: Content, file: Place) -> Content:
     """Further trials are trained as the earlier ones were. Their own run.json says what `digest` did."""
     trials = [{name: value for name, value in trial.items() if name != "digest"} for trial in sweep["trials"]]
-    return {"auto": _DEFAULTS_OF_1 | _RULES_OF_1, "trials": trials}
+    return {
+        "token": None,
+        "auto": _DEFAULTS_OF_1 | _RULES_OF_1,
+        "trials": [trial | {"differs": {}} for trial in trials],
+    }
+
+
+def _turn_1_to_2(turn: Content, file: Place) -> Content:
+    return turn | {"token": None}
 
 
 def _index_of_1(file: Place) -> Content:
@@ -141,5 +150,5 @@ _MIGRATIONS: dict[Kind, list[Migration]] = {
     "source": [],
     "index": [],
     "lease": [],
-    "turn": [],
+    "turn": [_turn_1_to_2],
 }

@@ -138,6 +138,16 @@ class Place:
                 stream.flush()  # S3 would queue blocks without limit
                 stream.write(block)
 
+    def move_to(self, target: "Place") -> None:
+        """Moves a folder of files within its file system or store. In S3 that takes a copy."""
+        if self.remote:
+            for file in self.children():
+                file.copy_to(target / file.name)
+            self.remove()
+        else:
+            Path(target).parent.mkdir(parents=True, exist_ok=True)
+            os.rename(self, target)
+
     def remove(self) -> None:
         """Removes a file, or a folder with all that it holds, if it is there."""
         with suppress(FileNotFoundError):

@@ -83,7 +83,7 @@ def _run(name: str, arguments: list[str]) -> None:
         return plan.run(overrides, options.config_dir, options.config_name)
     config = compose(overrides, options.config_dir, options.config_name)
     if options.cfg:
-        print(to_yaml(config), end="")
+        print(to_yaml(importlib.import_module("raymoe.train.defaults").preview(config)), end="")
     else:
         importlib.import_module(f"raymoe_launch.{name}").run(config)
 

@@ -18,11 +18,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException, ValidationError
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.keys import Section, unknown_key, value_types
+from raymoe.config.keys import AUTO, Section, unknown_key, value_types
+from raymoe.config.run import FINETUNE
 from raymoe.train.settle import settle
 from raymoe_launch.overrides import KEYS, SECTIONS, checked, require_optuna, typed
 from raymoe_launch.yaml_files import read_by_us, read_yaml
 
+PLAIN = "own"  # the primary config for a file with no defaults list
 PRESETS = Path(str(importlib.resources.files("raymoe_configs")))
 
 
@@ -51,7 +53,7 @@ class Composer:
         ConfigStore.instance().store("schema", _schema(Config))
         ConfigStore.instance().store("ours", {"defaults": ["raymoe", "_self_"]})
         with users_mistakes():
-            self._primary, self._in_file = _primary(folder, name) if folder and name else ("ours", set())
+            self._primary, self._in_file = _primary(folder, name) if folder and name else ("ours", {})
 
     def load(self, overrides: Sequence[str]) -> DictConfig:
         """The unresolved tree, with Hydra's own keys, for overrides that are in Hydra's grammar."""
@@ -60,7 +62,22 @@ class Composer:
             read_by_us(),
             hydra.initialize_config_dir(str(self._folder), "launch", "1.3"),
         ):
+            if self._primary == PLAIN:
+                _store_plain(self._from_file(overrides))
             return hydra.compose(self._primary, ["hydra.searchpath=[pkg://raymoe_configs]", *overrides], True)
+
+    def _from_file(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """The file's keys. A preset that the command line chooses wins over those of a file with no defaults list."""
+        overruled: set[str] = set()
+        for group, _, choice in (line.lstrip("+").partition("=") for line in overrides if self._primary == PLAIN):
+            if (name := choice.strip("'\"")) in (presets := self.presets.get(group, {})):
+                keys = _preset_keys(presets, group, name)
+                # A preset with no keys stands for the defaults. In a saved config, those are what the others replaced.
+                if not keys and len(self._in_file) > len(KEYS) / 2:
+                    keys = {key for other in presets for key in _preset_keys(presets, group, other)}
+                    keys = {key for key in keys if key.startswith("model.")}
+                overruled |= keys
+        return {key: value for key, value in self._in_file.items() if key not in overruled}
 
     def load_one_run(self, as_typed: Sequence[str]) -> DictConfig:
         tree = self.load([checked(override, self.presets) for override in as_typed])
@@ -71,12 +88,12 @@ class Composer:
     def config(self, tree: DictConfig) -> Config:
         lines: Any = OmegaConf.to_container(tree.hydra.overrides.task)  # unresolved
         named = {line.partition("=")[0].lstrip("+") for line in lines}
-        return Config.from_flat(settle(flat_values(tree), named | self._in_file))
+        return Config.from_flat(settle(flat_values(tree), named | self._from_file(lines).keys()))
 
 
 def flat_values(tree: DictConfig, complete: bool = True) -> dict[str, Any]:
     """Our keys' values, resolved and not yet checked. With `complete`, none may be Hydra's `???`."""
-    with users_mistakes():
+    with users_mistakes(), _auto_as_numbers(tree) as still_auto:
         nested = {
             name: OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=complete)
             if isinstance(tree[name], DictConfig)
@@ -84,7 +101,26 @@ def flat_values(tree: DictConfig, complete: bool = True) -> dict[str, Any]:
             for name in tree
             if name != "hydra" and (complete or not OmegaConf.is_missing(tree, name))
         }
-    return {key: typed(key, value) for key, value in _flatten(nested)}
+    return {key: typed(key, value) for key, value in _flatten(nested)} | dict.fromkeys(still_auto, AUTO)
+
+
+@contextmanager
+def _auto_as_numbers(tree: DictConfig) -> Iterator[list[str]]:
+    """So that `${optim.lr}` gives a rate, and not the word. Yields the keys that were `auto`."""
+    written = dict(_flatten({name: each for name, each in _unresolved(tree).items() if name != "hydra"}))
+    usual = Config.auto_keys() | (FINETUNE if written.get("model.init_from") else {})
+    names = [name for name in usual if written.get(name) == AUTO]
+    try:
+        for name in names:
+            OmegaConf.update(tree, name, usual[name])
+        yield names
+    finally:
+        for name in names:
+            OmegaConf.update(tree, name, AUTO)
+
+
+def _unresolved(tree: DictConfig) -> Any:
+    return OmegaConf.to_container(tree)
 
 
 def find_presets(*folders: Path) -> dict[str, dict[str, Path]]:
@@ -128,7 +164,7 @@ def _schema(section: Any) -> type:
     return dataclasses.make_dataclass(section.__name__, fields)
 
 
-def _primary(folder: Path, name: str) -> tuple[str, set[str]]:
+def _primary(folder: Path, name: str) -> tuple[str, dict[str, Any]]:
     """The name of Hydra's primary config, and the keys that the file sets.
 
     A file with a defaults list is the primary config. One without, such as a run's, is laid over ours.
@@ -141,19 +177,31 @@ def _primary(folder: Path, name: str) -> tuple[str, set[str]]:
     if "defaults" in content:
         if file.suffix != ".yaml":
             raise ConfigError(f"{file} has a defaults list, so Hydra needs its name to end in .yaml. Rename it.")
-        return name, set(values)
-    nested = OmegaConf.create()
-    for key, value in values.items():
+        return name, values
+    for key in values:
         if key in SECTIONS:
             inside = next(known for known in KEYS if known.startswith(f"{key}."))
             raise ConfigError(
                 f"In {file}, {key} is a section, and must hold keys such as {inside}."
                 " Choose a preset on the command line, as in model=small."
             )
+    return PLAIN, values
+
+
+def _store_plain(values: dict[str, Any]) -> None:
+    nested = OmegaConf.create()
+    for key, value in values.items():
         OmegaConf.update(nested, key, value)  # so that `train.steps: 7` works too
     ConfigStore.instance().store("own_keys", nested, package="_global_")
-    ConfigStore.instance().store("own", {"defaults": ["raymoe", "own_keys", "_self_"]})
-    return "own", set(values)
+    ConfigStore.instance().store(PLAIN, {"defaults": ["raymoe", "own_keys", "_self_"]})
+
+
+def _preset_keys(presets: dict[str, Path], group: str, name: str) -> set[str]:
+    """Those that a preset sets, or one of its group that it builds on."""
+    content, package = read_yaml(presets[name], group)
+    bases = [base for base in content.pop("defaults", None) or () if isinstance(base, str) and base in presets]
+    prefix = f"{(package or group).removeprefix('_global_')}.".lstrip(".")
+    return {key for key, _ in _flatten(content, prefix)}.union(*(_preset_keys(presets, group, base) for base in bases))
 
 
 def _reworded(error: BaseException, groups: Collection[str]) -> ConfigError:

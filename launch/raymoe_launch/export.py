@@ -3,15 +3,15 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from raymoe.config import Config, ConfigError
+from raymoe.config import ConfigError
 from raymoe.config.keys import key
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.pretrained.describe import describe
-from raymoe.pretrained.families import Published, read_config
-from raymoe.pretrained.source import Source
+from raymoe.pretrained.families import read_config
+from raymoe.pretrained.kept import GENERATION, KeptSource
+from raymoe.pretrained.settings import TokenIds, exported_settings
 from raymoe.pretrained.write import new_folder, write_json, write_model
 from raymoe.train.saved import SavedRun, read_run
 from raymoe_launch.loading import ROUTER, RunOptions, note
@@ -69,40 +69,33 @@ def main(arguments: Sequence[str]) -> None:
 
         from raymoe.inference import load_model
 
-        source, source_ends = _source(saved.config)
-        config = describe(model, source) | _write_tokenizer(tokenizer, source_ends, folder)
+        source = _source(saved)
+        tokenizer = tokenizer and saved.as_published(tokenizer)
+        settings, generation = exported_settings(source, _ids(tokenizer) if tokenizer else None)
+        config = describe(model, read_config(source) if source else None) | settings
+        write_json(folder / GENERATION, generation)
+        if tokenizer:
+            tokenizer.save(folder)
+        else:
+            note(
+                "The run read .bin ids, so the export has no tokenizer. For one, set data.tokenizer to what made them."
+            )
         trained = _compare_losses(saved, step) if drops else load_model(saved, step, device=torch.device("cpu"))
         write_model(trained.model, config, folder, torch.bfloat16 if options.precision == "bf16" else torch.float32)
     print(f"Wrote step {step} to {options.to} as {config['architectures'][0]}, in {options.precision}.")
 
 
-def _source(config: Config) -> tuple[Published | None, list[int]]:
-    """The model that the run started from, and the ids that end its generation if the run has its tokenizer."""
-    if config.model.init_from is None:
-        return None, []
-    try:
-        source = Source(config.model.init_from)
-        published, generation = read_config(source), source.read_json("generation_config.json") or {}
-    except ConfigError:
+def _source(saved: SavedRun) -> KeptSource | None:
+    if (source := saved.source()) is None and (name := saved.config.model.init_from):
         note(
-            f"model.init_from={config.model.init_from} is out of reach, so max_position_embeddings is the run's"
-            f" model.seq_len={config.model.seq_len}."
+            f"model.init_from={name} is out of reach, and this run is from before runs kept their source. So the export"
+            " lacks its generation settings and its context length. For those, put it back and export again."
         )
-        return None, []
-    ends = generation.get("eos_token_id") if config.data.tokenizer == source.name else None
-    return published, [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
+    return source
 
 
-def _write_tokenizer(tokenizer: Tokenizer | None, source_ends: list[int], folder: Path) -> dict[str, Any]:
-    """Returns its part of config.json."""
-    if tokenizer is None:
-        note("The run read .bin ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
-        return {}
-    tokenizer.save(folder)
-    special = {"bos_token_id": next(iter(tokenizer.opening), None), "eos_token_id": tokenizer.eos}
-    ends = [end for end in dict.fromkeys([tokenizer.eos, *source_ends]) if end is not None]
-    write_json(folder / "generation_config.json", special | ({"eos_token_id": ends} if len(ends) > 1 else {}))
-    return special
+def _ids(tokenizer: Tokenizer) -> TokenIds:
+    return TokenIds(tokenizer.digest, next(iter(tokenizer.opening), None), tokenizer.eos)
 
 
 def _compare_losses(saved: SavedRun, step: int) -> "TrainedModel":

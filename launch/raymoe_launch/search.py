@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ class Search:
         self._trees: dict[tuple[str | None, ...], DictConfig] = {}
         self.keys = sorted(key for key, override in chosen.items() if override.is_sweep_override())
         self.values = flat_values(self._tree, complete=False)  # which the swept keys are still to override
+        self.fixed = {key: value for key, value in self.values.items() if key not in self.keys}
         self._refuse_swept_places()
         sweeper = self._tree.hydra.sweeper
         self.sweeper: str = self._tree.hydra.runtime.choices["hydra/sweeper"]
@@ -77,7 +78,7 @@ class Search:
         """Composing is slow, so trials that differ only in plain keys share a tree."""
         overrides = [parsed(line) for line in swept]
         plain = {o.key_or_group: o.value() for o in overrides if o.key_or_group in KEYS.keys() - MAPPINGS}
-        others = tuple(o.input_line for o in overrides if o.key_or_group not in plain)
+        others = tuple(o.key_or_group if o.key_or_group in plain else o.input_line for o in overrides)
         if others not in self._trees:
             self._trees[others] = self._composer.load([*self._fixed, *swept])
             OmegaConf.copy_cache(self._tree, self._trees[others])  # ${now:...} is one moment for the whole sweep
@@ -85,6 +86,10 @@ class Search:
             for key, value in plain.items():
                 OmegaConf.update(self._trees[others], key, value, merge=False)
         return self._composer.config(self._trees[others])
+
+    def config_of(self, values: Mapping[str, str]) -> Config:
+        """For a trial's `swept_values`, which may be from an earlier command."""
+        return self.config([checked(f"{key}={value}", self._composer.presets) for key, value in values.items()])
 
     def run(self, run_batch: RunBatch) -> bytes | None:
         """Returns Optuna's optimization_results.yaml. Whatever else the sweeper writes is thrown away."""
@@ -150,10 +155,11 @@ def swept_values(swept: Sequence[str]) -> dict[str, str]:
     """One trial's values as text, spelled one way: 1e-3 and 0.001 are the same trial."""
     values = {override.key_or_group: override.value() for override in map(parsed, swept)}
     values = {key: typed(key, values[key]) for key in sorted(values)}
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-        for key, value in values.items()
-    }
+    return {key: spelled(value) for key, value in values.items()}
+
+
+def spelled(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _lines(overrides: Any, swept: bool) -> list[str]:

@@ -4,20 +4,22 @@ import contextlib
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from raymoe.cluster import Cluster, Interrupted
 from raymoe.config import ClusterConfig, Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.saving import check_location
 from raymoe.storage import Place
+from raymoe.train.changes import find_default
 from raymoe.train.events import Event, Logged, Report
-from raymoe.train.folder import Run, default_name
+from raymoe.train.folder import Run
 from raymoe.train.lock import locked
 from raymoe_launch.search import Search, swept_values
-from raymoe_launch.sweep_folder import SweepFolder, Trial
+from raymoe_launch.sweep_folder import SweepFolder, Trial, read_sweep
 from raymoe_launch.sweep_terminal import printable, show_outcome, show_ranking
 from raymoe_launch.terminal import RunView, Screen
 from raymoe_launch.tracking import Tracker
@@ -31,8 +33,10 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     place = sweep_place(search)
     place.check_reachable("run.dir")
     address = ClusterConfig(address=search.values["cluster.address"]).address
-    with locked(place), Cluster(address) as cluster:
-        sweep = Sweep(search, SweepFolder(place), cluster)
+    with locked(place) as hold, Cluster(address) as cluster:
+        sweep_folder = SweepFolder(hold, search.fixed)
+        sweep_folder.check_finished(search.keys, search.config_of)
+        sweep = Sweep(search, sweep_folder, cluster)
         if address:  # one that does not answer costs one timeout, and not one for each trial
             cluster.place(ClusterConfig(device="cpu", wait_s=1))
         sweep.run()
@@ -44,9 +48,15 @@ def sweep_place(search: Search) -> Place:
     check_location("run.dir", given)
     if given == "":
         raise ConfigError("run.dir is empty. Give it a value, or leave the key out.")
-    fixed = {key: value for key, value in search.values.items() if key not in search.keys}
-    identity = " ".join([search.sweeper, *search.keys, default_name(fixed)])
-    return Place(given or f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
+
+    def named(name: str) -> Place:
+        identity = " ".join([search.sweeper, *search.keys, name])
+        return Place(f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
+
+    def stored(place: Place) -> Mapping[str, Any] | None:
+        return sweep[0] if (sweep := read_sweep(place)) else None
+
+    return Place(given) if given else find_default(search.fixed, named, stored)
 
 
 class Sweep:
@@ -98,6 +108,7 @@ class Sweep:
             refusal = error
         self._wait_until(lambda: self._opening is None and sum(self._shares.values()) + share <= 1)
         with self._changed:
+            self._folder.check_held()
             trial = self._trials[str(overrides)] = self._folder.claim(overrides, config)
             if refusal or not config:
                 self._end(trial, refusal)
@@ -129,7 +140,7 @@ class Sweep:
             "wandb.group": wandb.group or place.name,
             "wandb.name": f"{wandb.name} {trial.label}" if wandb.name else trial.label,
         }
-        return Config.from_flat(config.flat() | own)
+        return self._folder.for_trial(trial, Config.from_flat(config.flat() | own))
 
     def _train(self, trial: Trial, config: Config) -> None:
         earlier: list[Run] = []
@@ -149,8 +160,6 @@ class Sweep:
             raise Interrupted(self._cluster.stopping)
         if run.finished:
             earlier.append(run)
-        else:
-            self._folder.confirm(trial)
         self._begin(trial)
         view = RunView(run, self._screen, printable(trial.label))
         advise(run, view.show)
@@ -189,7 +198,9 @@ class Sweep:
                 trial.error = str(error) if isinstance(error, RaymoeError) else f"{type(error).__name__}: {error}"
             if self._begun:
                 show_outcome(self._screen.console, trial, earlier, isinstance(error, Interrupted) and error.orderly)
-                with contextlib.suppress(OSError):  # the end of the sweep saves again, and reports a failure
+                with contextlib.suppress(
+                    OSError, TrainingError
+                ):  # the end of the sweep saves again, and reports a failure
                     self._folder.save()
 
     def _wait_until(self, ready: Callable[[], bool]) -> None:
@@ -213,6 +224,7 @@ class Sweep:
     def _conclude(self, farewell: str) -> None:
         self._screen.stop()
         with self._changed:
+            self._folder.mark_differences(self._search.config_of)
             self._folder.save()
             self._folder.save_table()
             show_ranking(self._screen.console, self._folder.ranked())

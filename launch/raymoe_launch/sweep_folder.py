@@ -7,12 +7,23 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
-from raymoe.config import Config, ConfigError
+from raymoe.config import Config, ConfigError, TrainingError
+from raymoe.config.keys import AUTO
+from raymoe.migrations import read_stored, write_stored
 from raymoe.storage import Place
+from raymoe.train.changes import absolute, changes, decides_result
+from raymoe.train.defaults import filled, resolve
+from raymoe.train.folder import check_finished
+from raymoe.train.lock import Hold
+from raymoe.train.saved import SWEEP, SavedRun, find_run
+from raymoe_launch.search import spelled
 
-FORMAT = 1
+ConfigOf = Callable[[Mapping[str, str]], Config]  # what this command makes of a trial's overrides
+SET_BY_THE_SWEEP = ("wandb.", "data.cache", "cluster.threads")
 MAX_NAME = 120
 
 
@@ -24,7 +35,7 @@ class Trial:
     step: int | None = None
     val_loss: float | None = None
     error: str | None = None
-    digest: str | None = None  # of the whole config that it was trained with
+    differs: dict[str, str] = dataclasses.field(default_factory=dict)  # from the newest command, in other keys
 
     @property
     def label(self) -> str:
@@ -32,42 +43,96 @@ class Trial:
 
 
 class SweepFolder:
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        earlier = read_trials(place)
-        if earlier is None and (taken := [name for name in ("run.json", "results.csv") if (place / name).exists()]):
-            raise ConfigError(f"run.dir={place} is not a sweep's folder, yet holds {taken[0]}. Use another run.dir.")
+    def __init__(self, hold: Hold, fixed: Mapping[str, Any]) -> None:
+        """`fixed` are the keys that this command gives all of its trials."""
+        self.place, self._hold, self._saved = hold.folder, hold, False
+        auto, earlier = read_sweep(self.place) or ({}, None)
+        taken = [name for name in ("run.json", "results.csv") if (self.place / name).exists()]
+        if earlier is None and taken:
+            raise ConfigError(
+                f"run.dir={self.place} is not a sweep's folder, yet holds {taken[0]}. Use another run.dir."
+            )
         # A trial that never got a folder has left nothing to come back to.
         self._trials = {trial.folder: trial for trial in earlier or () if trial.step is not None}
         for trial in self._trials.values():
             trial.status = "stopped" if trial.status == "running" else trial.status
-        self._claimed: dict[str, str | None] = {}  # the digests that this command gives, by folder
+        given = [name for name in Config.auto_keys() if fixed.get(name, AUTO) != AUTO and decides_result(name)]
+        self._auto = auto | {name: fixed[name] for name in given}
+        self._earlier = {folder: saved for folder in self._trials if (saved := self._run(folder))}
+        self._claimed: set[str] = set()
+
+    def check_finished(self, keys: Iterable[str], config_of: ConfigOf) -> None:
+        """Refuses a command that sweeps the same `keys`, and changes another one for trials that train no further."""
+        for folder, saved in self._earlier.items():
+            if self._trials[folder].overrides.keys() == set(keys):
+                try:
+                    config = config_of(self._trials[folder].overrides)
+                except ConfigError:
+                    continue
+                step = saved.reached
+                check_finished(saved, step, resolve(config, saved, step))
 
     def claim(self, overrides: dict[str, str], config: Config | None) -> Trial:
         """The trial with these overrides. One with the same config is the same, as when `k=1` has become `k=1,2`."""
-        digest = _digest(config) if config else None
         free = [trial for trial in self._trials.values() if trial.folder not in self._claimed]
         same = [trial for trial in free if trial.overrides == overrides]
-        same += [trial for trial in free if digest and trial.digest == digest]
+        if config and not same and (others := [each for each in free if each.overrides.keys() != overrides.keys()]):
+            with suppress(ConfigError):
+                wanted = self._resolved(config)
+                same = [each for each in others if self._is_trained_with(each, wanted, overrides)]
         trial = same[0] if same else self._trials.get(folder_name(overrides))
-        if trial is None or (not same and trial.overrides != overrides):
+        if trial is None or not same:
             name = folder_name(overrides, hashed=trial is not None)
             trial = self._trials[name] = Trial(name, overrides)
         trial.overrides = dict(sorted((trial.overrides | overrides).items()))
-        trial.status, trial.error, trial.digest = "running", None, trial.digest or digest
-        self._claimed[trial.folder] = digest
+        trial.status, trial.error = "running", None
+        self._claimed.add(trial.folder)
         return trial
 
-    def confirm(self, trial: Trial) -> None:
-        """It trains with the config of its claim. One that is finished, or refused, stays what it was."""
-        trial.digest = self._claimed[trial.folder]
+    def for_trial(self, trial: Trial, config: Config) -> Config:
+        """A new trial takes for `auto` what the sweep's others took. One that has begun has values of its own."""
+        return config if trial.folder in self._earlier else filled(config, self._auto)
+
+    def mark_differences(self, config_of: ConfigOf) -> None:
+        """So that the table shows no earlier command's trial as if this one's keys had trained it."""
+        for folder in self._earlier:
+            trial, saved = self._trials[folder], self._run(folder)
+            with suppress(ConfigError):
+                stored = saved.config.flat() if saved else {}
+                names = _differences(saved, self._resolved(config_of(trial.overrides))) if saved else []
+                shown = [name for name in names if decides_result(name) or name == "eval.sequences"]
+                trial.differs = {name: spelled(stored[name]) for name in shown if name != "train.steps"}
+
+    def _resolved(self, config: Config) -> Config:
+        return resolve(Config.from_stored(absolute(filled(config, self._auto).flat())), None)
+
+    def _is_trained_with(self, trial: Trial, config: Config, overrides: dict[str, str]) -> bool:
+        saved, swept = self._earlier.get(trial.folder), trial.overrides | overrides
+        return saved is not None and all(
+            name.startswith(SET_BY_THE_SWEEP) and name not in swept for name in _differences(saved, config)
+        )
+
+    def _run(self, folder: str) -> SavedRun | None:
+        with suppress(ConfigError):  # the trial says so, if it is trained
+            if (saved := find_run(self.place / folder)) and saved.has_begun:
+                return saved
+        return None
 
     def ranked(self) -> list[Trial]:
-        return _ranked(self._trials.values())
+        return _shown(self._trials.values())
+
+    def check_held(self) -> None:
+        """The lock stays with a folder that is moved."""
+        with suppress(FileNotFoundError, ValueError):
+            if not self._saved or read_stored(self.place / SWEEP, "sweep")["token"] == self._hold.token:
+                return
+        raise TrainingError(f"run.dir={self.place} was removed, moved or taken over, so this sweep stops.")
 
     def save(self) -> None:
-        record = {"format": FORMAT, "trials": [vars(trial) for trial in self.ranked()]}
-        (self.place / "sweep.json").write_bytes(json.dumps(record, indent=2).encode() + b"\n")
+        self.check_held()
+        trials = [vars(trial) for trial in _ranked(self._trials.values())]
+        write_stored(self.place / SWEEP, "sweep", {"token": self._hold.token, "auto": self._auto, "trials": trials})
+        self._saved = True
 
     def save_table(self) -> None:
         trials, text = self.ranked(), io.StringIO()
@@ -82,18 +147,21 @@ class SweepFolder:
 
 
 def read_trials(place: Place) -> list[Trial] | None:
-    """A sweep's trials, best first, or None if the folder is not a sweep's."""
-    file = place / "sweep.json"
+    """A sweep's trials as its table shows them, best first, or None if the folder is not a sweep's."""
+    return _shown(sweep[1]) if (sweep := read_sweep(place)) else None
+
+
+def read_sweep(place: Place) -> tuple[dict[str, Any], list[Trial]] | None:
+    """What `auto` stands for in it, and its trials."""
+    file = place / SWEEP
     if not file.exists():
         return None
     try:
-        record = json.loads(file.read_bytes())
-        if record["format"] > FORMAT:
-            raise ConfigError(f"{file} is from a newer raymoe. Upgrade to read it.")
+        record = read_stored(file, "sweep")
         trials = [Trial(**trial) for trial in record["trials"]]
         if stray := [trial.folder for trial in trials if not re.fullmatch(r"\w[\w.,=+-]*", trial.folder)]:
             raise ValueError(f"{stray[0]!r} is not a trial's folder")
-        return _ranked(trials)
+        return dict(record["auto"]), _ranked(trials)
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -123,9 +191,14 @@ def _ranked(trials: Iterable[Trial]) -> list[Trial]:
     return sorted(trials, key=order)
 
 
-def _digest(config: Config) -> str:
-    values = {key: value for key, value in config.flat().items() if not key.startswith(("run.dir", "wandb."))}
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+def _shown(trials: Iterable[Trial]) -> list[Trial]:
+    return [dataclasses.replace(trial, overrides=trial.overrides | trial.differs) for trial in _ranked(trials)]
+
+
+def _differences(saved: SavedRun, config: Config) -> list[str]:
+    """A key that waits for the data to be read is taken to be the same."""
+    values = config.flat()
+    return [name for name in changes(saved.config, config) if name not in Config.auto_keys() or values[name] != AUTO]
 
 
 def _no_formula(cell: object) -> object:

@@ -28,9 +28,5 @@ def watch(run: Run) -> Iterator[Report]:
 
 
 def advise(run: Run, report: Report) -> None:
-    config = run.config
-    if config.model.init_from and config.optim.lr == Config().optim.lr and not run.finished:
-        advice = "is for new weights, and would undo a pretrained model. Add optim=finetune."
-        report(Notice(f"optim.lr={config.optim.lr} {advice}"))
     if run.finished and (changes := [change for change in run.changes if not change.startswith("cluster.")]):
         report(Notice(f"It is not trained again, though this command changes {', '.join(changes)}."))

@@ -163,3 +163,20 @@ def test_the_other_commands_read_values_as_train_does_and_a_prompt_as_typed():
         GenerateOptions, "generate", ["run.dir=a", "tokens=1e3", "cluster.device=CPU", "prompt=None"]
     )
     assert (options.tokens, options.changes["cluster.device"], options.prompt) == (1000, "cpu", "None")
+
+
+def test_a_preset_on_the_command_line_wins_over_a_saved_config(tmp_path):
+    saved = compose(["model=small", "router=sigmoid", "optim.lr=0.5", "seed=3"]).resolved()
+    (tmp_path / "config.yaml").write_text(to_yaml(saved))
+    assert compose([], tmp_path, "config") == saved
+    config = compose(["optim=wsd", "optim.decay_share=0.5"], tmp_path, "config")
+    wsd = {"optim.schedule": "wsd", "optim.final_lr_ratio": 0.0, "optim.decay_share": 0.5}
+    assert config.flat() == saved.flat() | wsd
+    config = compose(["model=tiny", "router=softmax"], tmp_path, "config")
+    assert (config.model.resolved(), config.optim.lr, config.seed) == (compose([]).model.resolved(), 0.5, 3)
+
+
+def test_a_key_that_refers_to_an_auto_key_gets_its_number():
+    config = compose(["run.dir=lr-${optim.lr}", "optim.weight_decay=${optim.lr}", "checkpoint.keep=Auto"])
+    assert (config.run.dir, config.optim.weight_decay) == ("lr-0.003", 3e-3)
+    assert (config.optim.lr, config.checkpoint.keep) == ("auto", "auto")

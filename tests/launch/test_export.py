@@ -48,9 +48,7 @@ def test_the_presets_export_with_a_tokenizer_of_bytes(preset, family, text, tmp_
     assert transformers.AutoTokenizer.from_pretrained(out)("Né\n à")["input_ids"] == list("Né\n à".encode())
 
 
-def test_a_dense_model_is_upcycled_trained_on_two_workers_and_generates_in_transformers(
-    workers, text, tmp_path, capsys
-):
+def test_a_dense_model_is_upcycled_trained_on_two_workers_and_generates_in_transformers(workers, text, tmp_path):
     source = word_tokenizer(publish(tmp_path / "dense", "llama", vocab_size=40, tie_word_embeddings=True), 37)
     edit(source / "generation_config.json", eos_token_id=[5, 2])
     keys = {"model.init_from": source, "run.dir": tmp_path / "run", "data.path": text, "model.seq_len": 16}
@@ -65,7 +63,7 @@ def test_a_dense_model_is_upcycled_trained_on_two_workers_and_generates_in_trans
     moved = (model(inputs).logits - theirs(source)(inputs).logits).abs().max()
     assert 1e-5 < moved < 0.05  # trained a little, from the source's weights
     assert (model.config.model_type, model.config.num_local_experts, model.config.eos_token_id) == ("mixtral", 8, 2)
-    assert (tokenizer.eos_token_id, model.generation_config.eos_token_id) == (2, [2, 5])
+    assert (tokenizer.eos_token_id, model.generation_config.eos_token_id) == (2, [5, 2])
     prompt = tokenizer("the king", return_tensors="pt")
     assert prompt["input_ids"].tolist() == [[1, 3, 4]]
     ours = load_model(str(tmp_path / "run")).model(prompt["input_ids"]).logits[0, -1].argmax()
@@ -73,7 +71,7 @@ def test_a_dense_model_is_upcycled_trained_on_two_workers_and_generates_in_trans
 
     shutil.rmtree(source)
     assert_same_logits(run_export(tmp_path, to="again"), tmp_path / "run")
-    assert "is out of reach" in capsys.readouterr().err
+    assert theirs(tmp_path / "again").generation_config == model.generation_config
 
 
 def test_faulty_weights_are_refused_before_the_run_begins(text, tmp_path):

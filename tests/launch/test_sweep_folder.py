@@ -7,10 +7,18 @@ import re
 import pytest
 from rich.console import Console
 
-from raymoe.config import Config, ConfigError
+from raymoe.config import ConfigError, TrainingError
 from raymoe.storage import Place
+from raymoe.train import train
+from raymoe.train.lock import Hold
 from raymoe_launch.sweep_folder import SweepFolder, folder_name, read_trials
 from raymoe_launch.sweep_terminal import show_ranking
+from tests.runs import small
+from tests.train.whole_runs import snapshot
+
+
+def opened(folder, fixed=()):
+    return SweepFolder(Hold(Place(folder)), dict(fixed))
 
 
 def finish(folder, overrides, val_loss, config=None):
@@ -30,37 +38,69 @@ def test_any_values_get_folders_that_are_safe_and_distinct_even_where_case_is_ig
     assert folder_name({"seed": "1", "optim.lr": "1e-05"}) == "optim.lr=1e-05,seed=1"
 
 
-def test_a_trial_keeps_its_folder_when_a_fixed_key_joins_the_grid(tmp_path):
-    def config(seed, steps=5):
-        return Config.from_flat({"optim.lr": 1.0, "seed": seed, "train.steps": steps})
+@pytest.fixture
+def sweep(text, tmp_path):
+    """Does what a command does with the folder, and trains in this process."""
 
-    finish(SweepFolder(Place(tmp_path)), {"optim.lr": "1.0"}, 2.0, config(0))
-    for steps in (5, 9):
-        wider = SweepFolder(Place(tmp_path))
-        trials = [finish(wider, {"optim.lr": "1.0", "seed": str(seed)}, 2.0, config(seed, steps)) for seed in (1, 0)]
-        assert [trial.folder for trial in trials] == ["optim.lr=1.0,seed=1", "optim.lr=1.0"]
-    assert [trial.label for trial in read_trials(Place(tmp_path))] == ["optim.lr=1.0 seed=0", "optim.lr=1.0 seed=1"]
+    def command(grid, fixed=()):
+        def config_of(overrides):
+            keys = {"data.path": str(text), "train.steps": 1} | dict(fixed)
+            return small(keys, {name: json.loads(value) for name, value in overrides.items()})
+
+        folder, found = opened(tmp_path, fixed), []
+        folder.check_finished(grid[0], config_of)
+        for overrides in grid:
+            trial = finish(folder, overrides, 2.0, config := config_of(overrides))
+            config = folder.for_trial(trial, config.with_keys({"run.dir": str(tmp_path / trial.folder)}))
+            found.append((trial.folder, train(config, lambda event: None)["lr"] * 2))  # at step 1 of a warm-up of 2
+        folder.mark_differences(config_of)
+        folder.save()
+        return found
+
+    return command
 
 
-def test_a_trial_that_was_not_trained_again_is_still_known_by_the_config_that_it_was_trained_with(tmp_path):
-    def claim(overrides, lr):
-        return finish(folder, overrides, 2.0, Config.from_flat({"optim.lr": lr}))
+def labels(folder):
+    return sorted(trial.label for trial in read_trials(Place(folder)))
 
-    for lr in (1.0, 2.0):
-        folder = SweepFolder(Place(tmp_path))
-        claim({"seed": "0"}, lr)
-    folder = SweepFolder(Place(tmp_path))
-    found = [claim({"seed": "0", "optim.lr": str(lr)}, lr).folder for lr in (2.0, 1.0)]
-    assert found == ["optim.lr=2.0,seed=0", "seed=0"]
 
-    folder = SweepFolder(Place(tmp_path))
-    folder.confirm(claim({"seed": "0", "optim.lr": "1.0"}, 3.0))
-    folder.save()
-    assert SweepFolder(Place(tmp_path)).claim({"other": "0"}, Config.from_flat({"optim.lr": 3.0})).folder == "seed=0"
+def test_a_trial_keeps_its_folder_when_a_fixed_key_joins_the_grid(sweep, tmp_path):
+    sweep([{"optim.lr": "0.5"}])
+    for steps in (1, 2):
+        found = sweep([{"optim.lr": "0.5", "seed": str(seed)} for seed in (1, 0)], {"train.steps": steps})
+        assert [folder for folder, _ in found] == ["optim.lr=0.5,seed=1", "optim.lr=0.5"]
+    assert labels(tmp_path) == ["optim.lr=0.5 seed=0", "optim.lr=0.5 seed=1"]
+
+
+def test_a_finished_sweep_refuses_another_rate_and_a_new_trial_takes_its_own(sweep, tmp_path):
+    sweep([{"seed": "0"}], {"optim.lr": 0.5})
+    before = snapshot(tmp_path)
+    for seed in "01":
+        with pytest.raises(ConfigError, match=r"optim\.lr from 0\.5 to 0\.25.*run\.fork_from"):
+            sweep([{"seed": seed}], {"optim.lr": 0.25})
+    assert snapshot(tmp_path) == before
+    assert sweep([{"seed": "1"}]) == [("seed=1", 0.5)]
+    assert labels(tmp_path) == ["seed=0", "seed=1"]
+
+
+def test_the_table_names_what_else_differs_in_an_earlier_commands_trial(sweep, tmp_path):
+    sweep([{"seed": "0"}], {"optim.lr": 0.5})
+    assert sweep([{"optim.warmup": "2"}], {"optim.lr": 0.25}) == [("optim.warmup=2", 0.25)]
+    assert labels(tmp_path) == ["optim.warmup=2", "seed=0 optim.lr=0.5"]
+
+
+def test_a_sweep_whose_folder_was_taken_away_writes_nothing_there(tmp_path):
+    first = opened(tmp_path)
+    first.save()
+    (tmp_path / "sweep.json").unlink()
+    for _ in range(2):
+        with pytest.raises(TrainingError, match="removed, moved or taken over"):
+            first.save()
+        opened(tmp_path).save()
 
 
 def test_the_table_is_ranked_and_users_text_stays_text(tmp_path, capsys):
-    folder = SweepFolder(Place(tmp_path))
+    folder = opened(tmp_path)
     finish(folder, {"name": "[/red] :smile:\x1b[2J"}, 10.0)
     finish(folder, {"name": '=SUM(1,"2")'}, 9.0)
     finish(folder, {"name": "-0.5"}, 0.1).status = "stopped"
@@ -87,11 +127,11 @@ def test_the_table_is_ranked_and_users_text_stays_text(tmp_path, capsys):
         ("run.json", {}, "not a sweep's folder"),
         ("results.csv", {}, "not a sweep's folder"),
         ("sweep.json", [], "damaged"),
-        ("sweep.json", {"format": 2}, "newer raymoe"),
+        ("sweep.json", {"format": 3}, "Upgrade it"),
         ("sweep.json", {"format": 1, "trials": [{"folder": "../elsewhere", "overrides": {}}]}, "damaged"),
     ],
 )
 def test_a_folder_with_something_else_in_it_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(json.dumps(content))
     with pytest.raises(ConfigError, match=message):
-        SweepFolder(Place(tmp_path))
+        opened(tmp_path)

@@ -160,8 +160,8 @@ def test_a_wandb_run_is_marked_incomplete_while_it_is_open(run):
 
 def test_a_finished_run_names_the_changes_that_it_ignores(run):
     notices = []
-    advise(dataclasses.replace(run, finished=True, changes=["optim.lr from 1 to 2"]), notices.append)
-    assert notices == [Notice("It is not trained again, though this command changes optim.lr from 1 to 2.")]
+    advise(dataclasses.replace(run, finished=True, changes=["eval.every from 1 to 2"]), notices.append)
+    assert notices == [Notice("It is not trained again, though this command changes eval.every from 1 to 2.")]
 
 
 def test_a_wandb_failure_is_one_notice(run):

@@ -116,3 +116,22 @@ def test_forks_of_two_parents_get_two_default_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [default_name({"run.fork_from": each}) for each in (None, "a", "b", str(tmp_path / "b"))]
     assert len(set(names)) == 3 and names[2] == names[3]
+
+
+def test_a_fork_with_another_batch_reads_on_where_its_parent_stopped(text, tmp_path):
+    """With a rate of 0, a step's loss depends only on its rows, which are all full."""
+    still = {"optim.lr": 0.0, "data.packing": True, "model.moe.capacity_factor": None}
+    run(text, tmp_path / "rows", still | {"train.global_batch": 2, "train.steps": 8})
+    run(text, tmp_path / "parent", still | {"train.global_batch": 4, "train.steps": 2})
+    pairs = [record["loss"] for record in curve(tmp_path / "rows")]
+    for batch in (2, 8):
+        keys = still | {"train.global_batch": batch, "train.steps": 3, "run.fork_from": str(tmp_path / "parent")}
+        run(text, tmp_path / str(batch), keys)
+        assert curve(tmp_path / str(batch))[0]["loss"] == pytest.approx(
+            sum(pairs[4 : 4 + batch // 2]) * 2 / batch, 1e-12
+        )
+
+    other = write_text(tmp_path / "other.txt", 300)
+    run(other, tmp_path / "fresh", still | {"train.steps": 1})
+    run(other, tmp_path / "anew", still | {"train.steps": 3, "run.fork_from": str(tmp_path / "parent")})
+    assert curve(tmp_path / "anew")[0]["loss"] == curve(tmp_path / "fresh")[0]["loss"]

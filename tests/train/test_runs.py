@@ -115,7 +115,7 @@ def test_experts_and_their_moments_are_saved_under_global_ids(workers, corpus, t
     assert moments.flatten(1).any(1).tolist() == [True, True, True, False]
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
+@pytest.mark.parametrize("name", ["__0_0.distcp", "index.json", "manifest.json"])
 @pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink, lambda file: os.truncate(file, 20)])
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(text, finished, copied, name, harm):
     harm(checkpoint(copied, 10) / name)
@@ -171,27 +171,25 @@ def test_metrics_with_no_checkpoint_are_not_overwritten_by_another_model(text, f
     assert curve(copied) == curve(finished)
 
 
-def test_loading_never_runs_code_from_a_checkpoint(text, copied, tmp_path):
+def test_loading_never_reads_the_pickled_index(text, copied, tmp_path):
     class Payload:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     shelf = Shelf(copied)
-    progress = shelf.manifest(10)["progress"]
-    index = shelf.folder(10) / ".metadata"
+    manifest, index = shelf.manifest(10), shelf.folder(10) / ".metadata"
     index.write_bytes(pickle.dumps(Payload()))
-    shelf.seal(Label(10), progress, {".metadata": checksum(index)})
-    with pytest.raises(TrainingError, match=r"asks for posix\.mkdir"):
-        run(text, copied, {"train.steps": 11})
+    shelf.seal(Label(10), manifest["progress"], manifest["files"] | {".metadata": checksum(index)})
+    assert started_at(run(text, copied, {"train.steps": 11})) == 10
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-00000010/manifest.json"])
 def test_a_newer_format_is_refused_and_left_alone(text, copied, file):
-    (copied / file).write_text(json.dumps(json.loads((copied / file).read_text()) | {"format": 2}))
+    (copied / file).write_text(json.dumps(json.loads((copied / file).read_text()) | {"format": 3}))
     before = snapshot(copied)
     for steps in (10, 12):
-        with pytest.raises(ConfigError, match="has format 2"):
+        with pytest.raises(ConfigError, match="has format 3"):
             run(text, copied, {"train.steps": steps})
     assert snapshot(copied) == before
 
@@ -296,6 +294,7 @@ def test_the_default_folder_follows_the_keys_that_decide_the_result(text, tmp_pa
             return opened.dir
 
     assert folder({}) == folder({"cluster.workers": 2, "model.memory": "recompute"}) != folder({"optim.lr": 0.1})
+    assert folder({}) == folder({"optim.lr": 3e-3})
     assert folder({}).parent == Place(tmp_path / "runs")
 
 

@@ -20,7 +20,7 @@ from raymoe.train import train
 from raymoe.train.checkpoint import load_weights
 from raymoe.train.events import Logged
 from raymoe.train.saved import read_run
-from raymoe.train.shelf import Label, Shelf, to_keep
+from raymoe.train.shelf import Label, Shelf, best, to_keep
 from raymoe.train.trainer import Trainer
 from tests.runs import CPU, small
 from tests.train.whole_runs import (
@@ -151,9 +151,9 @@ def test_pruning_after_each_save_leaves_the_last_n_and_the_best_of_all(seed):
     assert [label.step for label in kept] == sorted({*due, lowest})
 
 
-def test_losses_on_other_validation_rows_do_not_compete():
+def test_losses_on_other_validation_rows_do_not_compete_and_each_keeps_its_best():
     labels = [Label(1, False, 1.0, 8), Label(2, False, 2.0, 256), Label(3, True, 3.0, 256)]
-    assert to_keep(labels, CheckpointConfig(keep=1)) == labels[1:]
+    assert (best(labels), to_keep(labels, CheckpointConfig(keep=1))) == (labels[1], labels)
 
 
 def test_one_process_loads_the_weights_and_buffers_of_a_sharded_run(workers, text, corpus, tmp_path):

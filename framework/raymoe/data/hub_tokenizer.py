@@ -3,17 +3,23 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from raymoe.config import ConfigError
-from raymoe.data.tokenizer import AS_SAVED, DOCUMENT_END, SETTINGS, TOKENIZER, Tokenizer
+from raymoe.data.tokenizer import AS_SAVED, DOCUMENT_END, SETTINGS, TEMPLATE, TOKENIZER, Tokenizer
 
-SPECIALS, MODEL, TEMPLATE = "special_tokens_map.json", "config.json", "chat_template.jinja"
-NAMES = (TOKENIZER, SETTINGS, SPECIALS, MODEL, TEMPLATE)
+SPECIALS, MODEL, MORE_TEMPLATES = "special_tokens_map.json", "config.json", "additional_chat_templates"
+NAMES = (TOKENIZER, SETTINGS, SPECIALS, MODEL, TEMPLATE, f"{MORE_TEMPLATES}/*.jinja")
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Settings that name code or other files, or by which `transformers` would change the pipeline that we trained with.
+NOT_PASSED_ON = re.compile(
+    r"tokenizer_class|auto_map|backend|is_local|local_files_only|name_or_path|.*_files?"
+    r"|added_tokens_decoder|add_(bos|eos)_token|add_prefix_space|legacy|from_slow|use_fast"
+)
 
 
 def fetch(name: str) -> dict[str, str]:
@@ -24,7 +30,8 @@ def fetch(name: str) -> dict[str, str]:
     if not os.path.isdir(folder):
         folder = _download(name)
     try:
-        files = {file: (folder / file).read_text("utf-8-sig") for file in NAMES if (folder / file).exists()}
+        found = sorted(file for pattern in NAMES for file in folder.glob(pattern))
+        files = {file.relative_to(folder).as_posix(): file.read_text("utf-8-sig") for file in found}
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"data.tokenizer={name} cannot be read: {error}.") from error
     if TOKENIZER not in files:
@@ -93,9 +100,17 @@ class HubTokenizer(Tokenizer):
             self.closing = self.encode_bare([DOCUMENT_END])[0]
         else:
             self.closing = after if self.eos in after else [*after, self.eos]
-        self._settings = {name: settings[name] for name in ("chat_template",) if name in settings}
+        given = (specials | settings).items()
+        self._settings = {name: _plain(value) for name, value in given if not NOT_PASSED_ON.fullmatch(name)}
+        self._settings = {name: value for name, value in self._settings.items() if self._adds_no_token(name, value)}
         self._settings |= {role: backend.id_to_token(id_) for role, id_ in roles.items() if id_ is not None}
         self.digest = hashlib.sha256(f"{self.opening}{self.closing}{backend.to_str()}".encode()).hexdigest()
+
+    def _adds_no_token(self, setting: str, value: Any) -> bool:
+        """`transformers` would give an unknown one a new id, which the model may not have."""
+        tokens = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        named = [token for token in tokens if isinstance(token, str) and setting.endswith(("_token", "_tokens"))]
+        return all(self._backend.token_to_id(token) is not None for token in named)
 
     def _find(self, role: str, settings: dict[str, Any], specials: dict[str, Any], model: dict[str, Any]) -> int | None:
         if token := settings.get(role) or specials.get(role):
@@ -118,8 +133,24 @@ class HubTokenizer(Tokenizer):
         return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
     def files(self) -> dict[str, str]:
-        files = {TOKENIZER: self._backend.to_str(), SETTINGS: json.dumps(self._settings | AS_SAVED, indent=2) + "\n"}
-        return files | ({TEMPLATE: self._given[TEMPLATE]} if TEMPLATE in self._given else {})
+        files, settings = {TOKENIZER: self._backend.to_str()}, AS_SAVED | self._settings
+        templates = {
+            "default" if name == TEMPLATE else Path(name).stem: text
+            for name, text in self._given.items()
+            if name.endswith(".jinja")
+        }
+        if templates.keys() - {"default"}:  # the form that needs no subfolder
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+        elif templates:
+            files[TEMPLATE] = templates["default"]
+        return files | {SETTINGS: json.dumps(settings, indent=2) + "\n"}
+
+
+def _plain(value: Any) -> Any:
+    """A token may be written with its flags, which tokenizer.json holds too."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value["content"] if isinstance(value, dict) and "content" in value else value
 
 
 def _blind_to_specials(backend: Any) -> Any:

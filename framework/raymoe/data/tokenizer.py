@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DOCUMENT_END = "\n\n"  # closes a document where the tokenizer has no token for that
-TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+TOKENIZER, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # With any other class, `transformers` may build its own pipeline in place of the one in tokenizer.json.
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 

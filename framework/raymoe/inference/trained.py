@@ -68,7 +68,7 @@ def load_model(
 
 def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:
     _check_router(saved, changes.pop(ROUTER, None))
-    values = saved.config.flat() | {
+    values: dict[str, Any] = {
         "cluster.workers": 1,
         "cluster.device": "auto",
         "parallel.expert": 1,
@@ -77,7 +77,7 @@ def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:
         "train.micro_batch": saved.config.micro_batch,
     }
     values |= changes
-    return Config.from_flat(values | {"train.global_batch": values["train.micro_batch"] or 1})
+    return saved.config.with_keys(values | {"train.global_batch": values["train.micro_batch"] or 1}).resolved()
 
 
 def _check_router(saved: SavedRun, repeated: str | None) -> None:

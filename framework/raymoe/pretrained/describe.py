@@ -4,7 +4,7 @@ from typing import Any
 
 from raymoe.config import ConfigError, ModelConfig
 from raymoe.pretrained.equivalence import CAPACITY, departure
-from raymoe.pretrained.families import Published
+from raymoe.pretrained.families import Published, balance_scale
 
 _CLASSES = {
     "mixtral": "MixtralForCausalLM",
@@ -37,11 +37,13 @@ def describe(model: ModelConfig, source: Published | None = None) -> dict[str, A
         "tie_word_embeddings": model.tie_embeddings,
         "bos_token_id": None,
         "eos_token_id": None,
-        "pad_token_id": None,  # its row of the embedding would get no gradient
+        "pad_token_id": None,
     }
     if model.moe_layers:
         config["num_local_experts" if family == "mixtral" else "num_experts"] = model.moe.experts
         config["num_experts_per_tok"] = model.moe.top_k
+        strength = model.moe.resolved().balance_weight / balance_scale(model.moe.top_k, model.moe_layers)
+        config["router_aux_loss_coef"] = float(f"{strength:.12g}")
     if family in ("qwen3_moe", "olmoe"):
         config["norm_topk_prob"] = _renormalized(model)
     if family == "qwen3_moe":

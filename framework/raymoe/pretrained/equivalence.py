@@ -18,7 +18,7 @@ TRAINING = (
     *("model.init_from", "model.seq_len", "model.dropout", "model.layer_drop"),
     *("model.memory", "model.recompute", "model.keep_delivered", "model.depth.loss_weight"),
     *("model.moe.kernel", "model.moe.balance_weight", "model.moe.balance_over", "model.moe.z_weight"),
-    "model.moe.noise",
+    *("model.moe.noise", "model.moe.group_scores"),  # the second acts only through GROUPS
 )
 CAPACITY = ("model.moe.capacity_factor", "model.moe.truncate")
 GROUPS = ("model.moe.groups", "model.moe.top_groups")

@@ -34,6 +34,7 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "num_experts": (8, 128, 64, None, None, None),
     "num_experts_per_tok": (2, 8, 8, None, None, None),
     "decoder_sparse_step": (None, 1, None, None, None, None),
+    "router_aux_loss_coef": (0.001, 0.001, 0.01, None, None, None),
 }
 
 # Settings that we have only in their plain form: the values that mean so, and what any other asks for.
@@ -60,6 +61,7 @@ class Published:
     mlp_hidden: int | None  # of a dense model, and None for a MoE
     window: int | None  # of sliding attention, which changes nothing in sequences up to that long
     positions: int
+    balance_weight: float | None  # of a MoE, in our scale
 
 
 def read_config(source: Source) -> Published:
@@ -105,7 +107,19 @@ def _describe(written: dict[str, Any]) -> Published:
         keys |= _moe_keys(family, config) | {"model.dense_layers": dense_layers}
         keys |= {"model.dense_hidden": hidden} if dense_layers else {}
     window, positions = _window(family, config, layers), _count(config, "max_position_embeddings")
-    return Published(family, keys, hidden if dense_layers == layers else None, window, positions)
+    if dense_layers == layers:
+        return Published(family, keys, hidden, window, positions, None)
+    strength = _positive("router_aux_loss_coef", coef) if (coef := config["router_aux_loss_coef"]) else 0.0
+    weight = strength * balance_scale(_count(config, "num_experts_per_tok"), layers - dense_layers)
+    return Published(family, keys, None, window, positions, weight)
+
+
+def balance_scale(top_k: int, moe_layers: int) -> float:
+    """Our `balance_weight` for a `router_aux_loss_coef` of 1.
+
+    With even loads, `transformers`' loss is `top_k`, once for the model. Ours is 1, for each layer.
+    """
+    return top_k / moe_layers
 
 
 def _rope_theta(config: dict[str, Any]) -> float:

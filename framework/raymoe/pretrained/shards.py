@@ -17,10 +17,13 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 
 
-def check_weights(model: ModelConfig) -> None:
-    """Refuses a source that a worker could not load, and downloads one from the hub. It needs no torch."""
-    if model.init_from is not None:
-        Shards(Source(model.init_from), model).check()
+def check_weights(model: ModelConfig) -> list[str]:
+    """Refuses a source that a worker could not load, and downloads one from the hub. Returns its tensors' names."""
+    if model.init_from is None:
+        return []
+    shards = Shards(Source(model.init_from), model)
+    shards.check()
+    return list(shards.files)
 
 
 class Shards:

@@ -1,12 +1,14 @@
 """Which keys name a run, which may change when it resumes, and which when it is forked."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
+from raymoe.config.keys import AUTO
 from raymoe.storage import Place
 
 # Keys that change how a result is computed or shown, but not the result.
@@ -42,11 +44,23 @@ def default_name(values: Mapping[str, Any]) -> str:
     """A hash of the keys that decide the result. Defaults are left out, so a release that adds a key keeps it."""
     defaults = Config().flat()
     deciding = {
-        name: value
-        for name, value in absolute(values).items()
-        if value != defaults.get(name) and not name.startswith(_NEUTRAL)
+        name: value for name, value in absolute(values).items() if value != defaults.get(name) and decides_result(name)
     }
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def find_default(
+    values: Mapping[str, Any], named: Callable[[str], Place], stored: Callable[[Place], Mapping[str, Any] | None]
+) -> Place:
+    """The folder that is `named` after these keys. A key may spell out what `auto` chose for an existing folder, whose
+    name leaves that key out. So the folder is still found after the rule for `auto` has changed."""
+    spelled = [name for name in Config.auto_keys() if values.get(name, AUTO) != AUTO and decides_result(name)]
+    for count in range(len(spelled) + 1):
+        for names in itertools.combinations(spelled, count):
+            folder = named(default_name({**values, **dict.fromkeys(names, AUTO)}))
+            if (found := stored(folder)) is not None and all(found.get(name, AUTO) == values[name] for name in names):
+                return folder
+    return named(default_name(values))
 
 
 def changes(before: Config, after: Config) -> dict[str, str]:
@@ -59,8 +73,21 @@ def changes(before: Config, after: Config) -> dict[str, str]:
     }
 
 
+def unanswered(before: Config, after: Config) -> dict[str, str]:
+    """The changes after which the results of `before` are not those of `after`. Data is judged by its tokens."""
+    return {
+        name: text
+        for name, text in changes(before, after).items()
+        if name == "eval.sequences" or (decides_result(name) and not name.startswith(("data.", "run.")))
+    }
+
+
+def decides_result(name: str) -> bool:
+    return not name.startswith(_NEUTRAL)
+
+
 def is_fixed(name: str) -> bool:
-    return name.startswith(_FIXED) and not name.startswith(_NEUTRAL)
+    return name.startswith(_FIXED) and decides_result(name)
 
 
 def barred_in_a_fork(parent: Config, fork: Config) -> list[str]:

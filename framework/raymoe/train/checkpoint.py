@@ -7,24 +7,28 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from raymoe.comm.layout import expert_parameters, local_part
 from raymoe.config import ConfigError, TrainingError
+from raymoe.model.decoder import Decoder
 from raymoe.storage import Place, cause
 from raymoe.train.events import Notice, Report
+from raymoe.train.metrics import StepResult, is_sane, mean_losses
 from raymoe.train.peers import Peers, in_background
 from raymoe.train.saved import SavedRun
 from raymoe.train.shelf import Label, Shelf, best, to_keep
 from raymoe.train.snapshot import Snapshot
+from raymoe.train.tensor_names import stored_names
 from raymoe.train.tensors import Plan, read_tensors
 from raymoe.train.trainer import Progress, Trainer
 
+T = TypeVar("T")
 GRACE_S = 2.0  # how long a worker that has failed lets a save go on, which may be waiting for a stalled peer
 
 
@@ -37,11 +41,16 @@ class Checkpoints:
         run_dir: Place | Path,
         peers: Peers | None = None,
         before_writing: Callable[[], None] = lambda: None,
+        may_write: Callable[[], None] = lambda: None,
     ) -> None:
+        """`may_write` raises once the folder is no longer this run's."""
         self._trainer, self._shelf, self._before_writing = trainer, Shelf(run_dir), before_writing
         self._peers = peers or Peers(trainer.config.cluster.timeout_s)
-        self._buffers = _persistent_buffers(trainer.model)
+        self._may_write = may_write
+        self._names, self._buffers = stored_names(trainer.model), _persistent_buffers(trainer.model)
         self._labels: list[Label] = []
+        self.healthy = 0  # as in a Label
+        self._warnings: list[str] = []
         self._plan: Plan | None = None
         self._snapshot = Snapshot(trainer.device)
         self._saving: Future[None] | None = None
@@ -68,19 +77,48 @@ class Checkpoints:
         if self._saving:
             self._saving.result()
 
+    def warnings(self) -> list[str]:
+        """Those that have come up since the last call. Only the first worker has any."""
+        return [self._warnings.pop(0) for _ in range(len(self._warnings))]
+
+    def judge(self, result: StepResult) -> None:
+        """After each step. One that trains well vouches for the newest checkpoint, so an older one need not stay."""
+        if not self._labels or self._labels[-1].step == self.healthy or not 0 < result.grad_norm < math.inf:
+            return
+        if not is_sane(mean_losses(result, self._trainer.layout)[0], self._trainer.config.model.vocab):
+            return
+        self.healthy = self._labels[-1].step
+        surplus = self._keep([*self._labels[:-1], dataclasses.replace(self._labels[-1], healthy=self.healthy)])
+        if surplus and self._peers.rank == 0:
+            saving = self._saving
+
+            def prune() -> None:
+                if saving:
+                    saving.result()
+                self._prune(surplus)
+
+            self._saving = in_background(prune)
+
+    def fall_back(self) -> bool:
+        """For a run that has diverged: sets aside all that came after the healthy checkpoint. False if none moved."""
+        self.wait()
+        doubtful = [label.step for label in self._labels if label.step > self.healthy]
+        return self._on_first_patiently(lambda: bool(doubtful) and all([*map(self._set_aside, doubtful)]))
+
     def save(self, val_loss: float | None = None, *, scheduled: bool = True, final: bool = False) -> None:
         """Saves if `scheduled`, or for the lowest loss so far. Training goes on once the tensors are copied."""
         config, progress = self._trainer.config, dataclasses.asdict(self._trainer.progress)
         measured = val_loss is not None and math.isfinite(val_loss)
-        label = Label(progress["step"], scheduled, *((val_loss, config.eval.sequences) if measured else ()))
+        step, measures = progress["step"], (val_loss, config.eval.sequences) if measured else (None, None)
+        if step == config.train.steps and is_sane(val_loss, config.model.vocab):  # no step will follow to vouch for it
+            self.healthy = step
+        label = Label(step, scheduled, *measures, self.healthy)
         labels = [*self._labels, label]
         if not scheduled and not (config.checkpoint.keep_best and best(labels) == label):
             return
         self.wait()
         plan = self._plan = self._plan or Plan(self._state(), self._peers)
-        self._labels = to_keep(labels, config.checkpoint)
-        surplus = [old.step for old in labels if old not in self._labels]
-        tensors = self._tensors()
+        surplus, tensors = self._keep(labels), self._tensors()
         parts = [local_part(tensors[name].detach()) for name in plan.names]
         if final or not config.checkpoint.background:
             self._write(plan, parts, label, progress, surplus)
@@ -89,7 +127,7 @@ class Checkpoints:
             self._saving = in_background(lambda: self._write(plan, self._snapshot, label, progress, surplus))
 
     def load_newest(self, report: Report) -> None:
-        """Loads the newest whole checkpoint, if there is any, and clears away those that it passed over."""
+        """Loads the newest whole checkpoint, if there is any, and sets aside those that it passed over."""
         shelf, peers, damaged = self._shelf, self._peers, {}
         share = slice(peers.rank, None, peers.workers)
         for step in peers.on_first(shelf.steps):
@@ -105,11 +143,23 @@ class Checkpoints:
                 )
         for fault in damaged.values():
             report(Notice(f"{fault} Going on from step {self._trainer.progress.step}."))
-        self._labels = peers.on_first(self._tidy)
+        self._labels = self._on_first_patiently(self._tidy)
+        steps, known = [label.step for label in self._labels], max((each.healthy for each in self._labels), default=0)
+        # One that is gone was pruned when a later one proved healthy.
+        self.healthy = known and min(step for step in steps if step >= known)
+
+    def _keep(self, labels: list[Label]) -> list[int]:
+        """Returns the steps that do not stay."""
+        self._labels = to_keep(labels, self._trainer.config.checkpoint)
+        return [label.step for label in labels if label not in self._labels]
+
+    def _on_first_patiently(self, action: Callable[[], T]) -> T:
+        peers = self._peers
+        return peers.share(peers.agree_patiently(lambda: action() if peers.rank == 0 else None))[0]  # type: ignore[return-value]
 
     def _load(self, step: int) -> None:
         try:
-            optional = self._buffers  # a fork may add one
+            optional = [f"model.{self._names[name]}" for name in self._buffers]  # a fork may add one
             read_tensors(self._shelf.folder(step), self._state(), optional, self._peers.alive)
             self._trainer.progress = Progress(**self._shelf.manifest(step)["progress"])
         except (OSError, ValueError) as error:
@@ -120,10 +170,34 @@ class Checkpoints:
         return len(steps) == 1 and steps[0] <= every and not self._shelf.is_sealed(steps[0])
 
     def _tidy(self) -> list[Label]:
-        for step in self._shelf.steps():
-            if step > self._trainer.progress.step or not self._shelf.is_sealed(step):
+        """A bad read is no proof of a bad file, so nothing that might be whole is removed."""
+        shelf, reached = self._shelf, self._trainer.progress.step
+        for step in shelf.steps():
+            if shelf.is_cut_short(step):
+                self._prune([step])
+            elif step > reached or not shelf.is_sealed(step):
+                self._set_aside(step)
+        return [label for label in shelf.labels() if label.step <= reached]
+
+    def _prune(self, steps: list[int]) -> None:
+        for step in steps:
+            try:
+                self._may_write()
                 self._shelf.remove(step)
-        return self._shelf.labels()
+            except TrainingError:  # the run hears of that at its next write
+                return
+            except OSError as error:
+                self._warnings.append(f"Could not remove {self._shelf.folder(step)}, so it stays: {cause(error)}.")
+
+    def _set_aside(self, step: int) -> bool:
+        folder = self._shelf.folder(step)
+        try:
+            self._may_write()
+            self._warnings.append(f"{folder} is set aside as {self._shelf.set_aside(step)}.")
+        except OSError as error:
+            self._warnings.append(f"Could not set {folder} aside: {cause(error)}.")
+            return False
+        return True
 
     def _write(
         self, plan: Plan, parts: Iterable[Tensor], label: Label, progress: dict[str, int], surplus: list[int]
@@ -132,17 +206,18 @@ class Checkpoints:
 
         def seal() -> None:
             if not self._abandoned:
+                self._may_write()
                 shelf.seal(label, progress, plan.write_index(folder, shards))
-                for step in surplus:
-                    shelf.remove(step)
+                self._prune(surplus)
 
         try:
             peers.agree(self._before_writing)
             shards = peers.gather(peers.agree(lambda: plan.write_shard(folder, parts)))
             peers.on_first(seal)
         except OSError as error:
-            with suppress(OSError):
+            with suppress(OSError, TrainingError):
                 if peers.rank == 0 and not shelf.is_sealed(label.step):
+                    self._may_write()
                     shelf.remove(label.step)
             raise TrainingError(
                 f"Could not save step {label.step} in {shelf.root}: {cause(error)}. Earlier checkpoints are whole."
@@ -152,41 +227,40 @@ class Checkpoints:
     def _tensors(self) -> dict[str, Tensor]:
         optimizer = self._trainer.optimizer
         kinds = {"model": optimizer.parameters, "adam1": optimizer.first, "adam2": optimizer.second}
-        tensors = {f"{kind}.{name}": tensor for kind, named in kinds.items() for name, tensor in named.items()}
-        return tensors | {name: self._trainer.model.get_buffer(name.removeprefix("model.")) for name in self._buffers}
+        kinds["model"] = kinds["model"] | {name: self._trainer.model.get_buffer(name) for name in self._buffers}
+        return {f"{kind}.{self._names[name]}": each for kind, named in kinds.items() for name, each in named.items()}
 
     def _state(self) -> dict[str, Tensor]:
         """Views of the live tensors, with each stack of experts as part of the stack of all experts."""
         trainer, layout = self._trainer, self._trainer.layout
-        experts, state = expert_parameters(trainer.model, layout), {}
+        sharded, state = expert_parameters(trainer.model, layout), {}
+        experts = {self._names[name] for name, each in trainer.optimizer.parameters.items() if each in sharded}
         if experts:
             ranks = torch.arange(layout.workers).view(layout.replicas, layout.expert)
             mesh = DeviceMesh(trainer.device.type, ranks, _init_backend=False)  # it only says who holds what
         for name, tensor in self._tensors().items():
             tensor = tensor.detach()
-            if trainer.optimizer.parameters.get(name.partition(".")[2]) in experts:
+            if name.partition(".")[2] in experts:
                 across_replicas = Shard(1) if isinstance(tensor, DTensor) else Replicate()
                 tensor = DTensor.from_local(local_part(tensor), mesh, [across_replicas, Shard(0)], run_check=False)
             state[name] = tensor
         return state
 
 
-def load_weights(model: nn.Module, saved: SavedRun, step: int) -> None:
+def load_weights(model: Decoder, saved: SavedRun, step: int) -> None:
     """Fills a whole model, in one process, from a checkpoint of any layout."""
-    shelf, buffers = Shelf(saved.dir), _persistent_buffers(model)
+    shelf, names = Shelf(saved.dir), stored_names(model)
     if fault := shelf.damage(step):
         others = ", ".join(str(label.step) for label in shelf.labels() if label.step != step) or "none"
         raise ConfigError(f"{shelf.folder(step)} is damaged: {fault}. Other steps: {others}.")
-    state = {f"model.{name}": tensor.detach() for name, tensor in model.named_parameters()}
+    tensors = dict(model.named_parameters()) | {name: model.get_buffer(name) for name in _persistent_buffers(model)}
     try:
-        read_tensors(
-            shelf.folder(step), state | {name: model.get_buffer(name.removeprefix("model.")) for name in buffers}
-        )
+        read_tensors(shelf.folder(step), {f"model.{names[name]}": each.detach() for name, each in tensors.items()})
     except (OSError, ValueError) as error:
         raise ConfigError(f"Could not load {shelf.folder(step)}: {cause(error)}.") from error
 
 
-def _persistent_buffers(model: nn.Module) -> list[str]:
-    """Their names in a checkpoint. They are equal on all workers."""
+def _persistent_buffers(model: Decoder) -> list[str]:
+    """They are equal on all workers."""
     persistent = model.state_dict(keep_vars=True)
-    return [f"model.{name}" for name, _ in model.named_buffers() if name in persistent]
+    return [name for name, _ in model.named_buffers() if name in persistent]

@@ -10,24 +10,26 @@ from typing import Any
 from raymoe.config import Config, ConfigError
 from raymoe.config.yaml import to_yaml
 from raymoe.data import Corpus, Rows, Spread
-from raymoe.data.tokenizer import load_tokenizer
+from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import write_stored
+from raymoe.pretrained.kept import KeptSource
 from raymoe.storage import Place, cause, node_scratch
 from raymoe.train import mirror
-from raymoe.train.changes import absolute, changes, default_name, is_fixed
-from raymoe.train.fork import find_origin
+from raymoe.train.changes import absolute, changes, decides_result, is_fixed, unanswered
+from raymoe.train.defaults import folder_of, resolve
+from raymoe.train.fork import Origin, find_origin
 from raymoe.train.history import History
 from raymoe.train.lock import Hold, locked
-from raymoe.train.saved import RECORD, SWEEP, TOKENIZER, SavedRun, find_run
+from raymoe.train.saved import RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_run, keep_source
 from raymoe.train.settle import check_weights, settle
 from raymoe.train.shelf import Shelf
 
-__all__ = ["Run", "default_name", "open_run"]
+__all__ = ["Run", "check_finished", "open_run"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    config: Config  # with absolute paths
+    config: Config  # with absolute paths, and resolved
     hold: Hold
     scratch: Path  # on the driver: the run's folder, or a local one for a run in S3
     id: str
@@ -47,55 +49,64 @@ class Run:
 @contextmanager
 def open_run(config: Config, spread: Spread | None = None) -> Iterator[Run]:
     """Holds the folder's lock until the block ends. Whatever is refused is refused before anything is overwritten."""
-    config = _resolved(config)
-    folder = Place(config.run.dir or "")
+    config = Config.from_flat(absolute(settle(config.flat())))
+    folder = folder_of(config)
+    if str(folder) == config.data.path:
+        raise ConfigError(f"run.dir={folder} is data.path too. Give the run a folder of its own.")
     folder.check_reachable("run.dir")
     if config.data.cache:
         Place(config.data.cache).check_reachable("data.cache")
     with locked(folder) as hold:
         try:
-            run = _claim(config, hold, spread)
+            run = _claim(config.with_keys({"run.dir": str(folder)}), hold, spread)
         except OSError as error:
             raise ConfigError(f"run.dir={folder} cannot be written: {cause(error)}.") from error
         yield run
 
 
-def _resolved(config: Config) -> Config:
-    values = absolute(settle(config.flat()))
-    values["run.dir"] = values["run.dir"] or str(Place("runs") / default_name(values))
-    if values["run.dir"] == values["data.path"]:
-        raise ConfigError(f"run.dir={values['run.dir']} is data.path too. Give the run a folder of its own.")
-    return Config.from_flat(values).resolved()
+def check_finished(saved: SavedRun, step: int, config: Config) -> None:
+    """A run that has no step left to take would show its old results under the new keys."""
+    if step >= config.train.steps and (changed := unanswered(saved.config_at(step), config)):
+        raise ConfigError(
+            f"run.dir={saved.dir} has already reached step {step}, so its results would not show this command's change"
+            f" of {', '.join(changed.values())}. To train from the start, use another run.dir. To go on from its"
+            f" weights, also add run.fork_from={saved.dir} and a train.steps above {step}."
+            + (" `launch eval` measures it again." if "eval.sequences" in changed else "")
+        )
 
 
 def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     folder, shelf = hold.folder, Shelf(hold.folder)
     earlier = _earlier_run(config, folder)
     labels, steps = shelf.labels(), shelf.steps()
-    begun = earlier if any(map(shelf.is_sealed, steps)) or not History(folder).is_empty() else None
+    begun = earlier if earlier and earlier.has_begun else None
+    whole = (each.step for each in reversed(labels) if each.step < config.train.steps or not shelf.damage(each.step))
+    reached = next(whole, 0)
+    finished = reached >= config.train.steps
+    config = resolve(config, begun, reached)
     if begun:
         config = _resumable(config, begun)
+        check_finished(begun, reached, config)
     forgotten = _steps_to_forget(begun) if begun and not steps else 0
-    starting = not (begun and steps)
-    origin = find_origin(config) if starting and config.run.fork_from else None
-    if not labels and not origin:
-        check_weights(config.model)
+    origin = find_origin(config) if not (begun and steps) and config.run.fork_from else None
+    source, tokenizer = _source_and_tokenizer(config, begun if labels else None, origin)
     corpus = _corpus(config, begun, spread)
-    finished = any(label.step >= config.train.steps and shelf.damage(label.step) is None for label in labels)
     run_id = earlier.id if earlier else secrets.token_hex(6)
     if not finished:
-        _record(config, folder, run_id, corpus)
+        hold = hold.next_turn()
+        record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(begun, reached, config)}
+        _record(config, folder, record, source, tokenizer)
         mirror.publish(corpus, mirror.shared_cache(config))
     before, notices = begun.config if begun else config, []
     if origin:
-        origin.copy_into(shelf)
+        origin.copy_into(shelf, corpus)
         before, notices = dataclasses.replace(origin.parent.config, run=config.run), origin.notices
     if forgotten:
         notices = [
             f"There is no checkpoint, so the run starts again, and forgets its steps up to {forgotten}.",
             *notices,
         ]
-    changed = list(changes(before, config).values())
+    changed = [text for name, text in changes(before, config).items() if not (finished and decides_result(name))]
     return Run(config, hold, _scratch(folder, run_id), run_id, corpus, finished, changed, notices)
 
 
@@ -104,7 +115,8 @@ def _earlier_run(config: Config, folder: Place) -> SavedRun | None:
         return earlier
     if (folder / SWEEP).exists():
         raise ConfigError(f"run.dir={folder} is a sweep. Add -m, or name the folder of one of its trials.")
-    names = ["config.yaml", "metrics.jsonl", "checkpoints", *([TOKENIZER] if _copies_tokenizer(config, folder) else [])]
+    names = ["config.yaml", "metrics.jsonl", "checkpoints", SOURCE]
+    names += [TOKENIZER] if _copies_tokenizer(config, folder) else []
     if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"run.dir={folder} is not a raymoe run, yet holds {taken[0]}. Use another run.dir.")
     return None
@@ -121,14 +133,31 @@ def _resumable(config: Config, begun: SavedRun) -> Config:
 
 
 def _steps_to_forget(begun: SavedRun) -> int:
-    """Of a run with no checkpoint. One that finished or passed two saves had some, so they were removed on purpose."""
+    """Of a run with no checkpoint. One that finished or passed two saves had some. Unless it diverged and set them
+    aside, they were removed on purpose."""
     last, every = begun.records()[-1]["step"], begun.config.checkpoint.every
-    if last > every and (last > 2 * every or last >= begun.config.train.steps):
+    had_some = last > every and (last > 2 * every or last >= begun.config.train.steps)
+    if had_some and not Shelf(begun.dir).aside.exists():
         raise ConfigError(
             f"run.dir={begun.dir} has metrics up to step {last}, but its checkpoints are gone. Put them back, or use"
             " another run.dir. To start again here, remove metrics.jsonl."
         )
     return last
+
+
+def _source_and_tokenizer(
+    config: Config, resumed: SavedRun | None, origin: Origin | None
+) -> tuple[KeptSource | None, Tokenizer]:
+    """From the run that the weights come from, so that only a start from published weights needs their source."""
+    data, holder = config.data, resumed or (origin.parent if origin else None)
+    if holder and data.tokenizer == holder.config.data.tokenizer:
+        tokenizer = holder.as_published(holder.tokenizer(data.special_tokens))
+    else:
+        tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
+    if holder:
+        return holder.source(), tokenizer
+    tensors = check_weights(config.model)
+    return keep_source(config.model.init_from, tensors) if config.model.init_from else None, tokenizer
 
 
 def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None) -> Corpus:
@@ -144,12 +173,31 @@ def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None) -> Co
     return mirror.prepare(config, check, spread)
 
 
-def _record(config: Config, folder: Place, run_id: str, corpus: Corpus) -> None:
-    write_stored(folder / RECORD, "run", {"id": run_id, "corpus": corpus.record(), "config": config.flat()})
+def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:
+    """As in a SavedRun, for one that goes on from the step that it `reached`. Later steps are trained again."""
+    if not (begun and reached):
+        return []
+    then = begun.config_at(reached)
+    old, before = then.flat(), [each for each in begun.earlier if each["step"] < reached]
+    changed = {name: old[name] for name in unanswered(then, config)}
+    return [*before, {"step": reached, "keys": changed}] if changed else before
+
+
+def _record(
+    config: Config, folder: Place, record: dict[str, Any], source: KeptSource | None, tokenizer: Tokenizer
+) -> None:
+    write_stored(folder / RECORD, "run", record | {"config": config.flat()})
     (folder / "config.yaml").write_bytes(to_yaml(config).encode())
     if _copies_tokenizer(config, folder):
-        for name, content in load_tokenizer(config.data.tokenizer).files().items():
+        files = tokenizer.files()
+        for name, content in files.items():
             (folder / TOKENIZER / name).write_bytes(content.encode())
+        if TEMPLATE not in files:  # an earlier one would hide those in the settings
+            (folder / TOKENIZER / TEMPLATE).remove()
+    if source:
+        write_stored(folder / SOURCE, "source", source.record)
+    else:  # of a start that came to nothing
+        (folder / SOURCE).remove()
 
 
 def _copies_tokenizer(config: Config, folder: Place) -> bool:

@@ -1,16 +1,17 @@
 """Starts a run from a copy of another's checkpoint. From then on it is an ordinary run, and needs no parent."""
 
 import json
-import re
 from dataclasses import dataclass
 
 from raymoe.config import Config, ConfigError
+from raymoe.data import Corpus
 from raymoe.data.tokenizer import load_tokenizer
-from raymoe.storage import Place, cause
+from raymoe.migrations import read_index, write_stored
+from raymoe.storage import cause
 from raymoe.train.changes import barred_in_a_fork
-from raymoe.train.saved import SavedRun, read_run
+from raymoe.train.saved import SavedRun, fork_point, read_run
 from raymoe.train.settle import is_pretokenised
-from raymoe.train.shelf import Label, Shelf
+from raymoe.train.shelf import INDEX, Label, Shelf, checksum
 
 KEY = "run.fork_from"
 
@@ -21,7 +22,7 @@ class Origin:
     step: int
     notices: list[str]
 
-    def copy_into(self, shelf: Shelf) -> None:
+    def copy_into(self, shelf: Shelf, corpus: Corpus) -> None:
         source = Shelf(self.parent.dir)
         for step in shelf.steps():  # a copy that was cut short
             shelf.remove(step)
@@ -29,23 +30,29 @@ class Origin:
             manifest = source.manifest(self.step)
             for name in manifest["files"]:
                 (source.folder(self.step) / name).copy_to(shelf.folder(self.step) / name)
-            shelf.seal(Label(self.step), manifest["progress"] | {"skipped_in_a_row": 0}, manifest["files"])
-        except OSError as error:
+            write_stored(index := shelf.folder(self.step) / INDEX, "index", read_index(index))
+            progress = manifest["progress"] | {"skipped_in_a_row": 0}
+            if not _tokens(corpus) & _tokens(self.parent.corpus_handle()):  # so that it meets each new row once first
+                progress["position"] = 0
+            shelf.seal(Label(self.step, healthy=self.step), progress, manifest["files"] | {INDEX: checksum(index)})
+        except (OSError, ValueError) as error:
             raise ConfigError(f"Could not copy {source.folder(self.step)} to {shelf.root}: {cause(error)}.") from error
+
+
+def _tokens(corpus: Corpus) -> set[str]:
+    return {part.manifest.tokens_digest for part in corpus.parts}
 
 
 def find_origin(config: Config) -> Origin:
     """The checkpoint that `run.fork_from` names, if it is whole and this config can go on from it."""
-    place = Place(config.run.fork_from or "")
-    named = place.parent.name == "checkpoints" and re.fullmatch(r"best|step-([0-9]{1,18})", place.name)
-    folder = place.parent.parent if named else place
+    folder, named = fork_point(config.run.fork_from or "")
     if str(folder) == config.run.dir:
-        raise ConfigError(f"{KEY}={place} is in run.dir itself. Give the fork a run.dir of its own.")
+        raise ConfigError(f"{KEY}={config.run.fork_from} is in run.dir itself. Give the fork a run.dir of its own.")
     parent, shelf = read_run(folder, KEY), Shelf(folder)
     _check_fit(parent, config)
-    newest = parent.step((int(named[1]) if named[1] else "best") if named else "last")
+    newest = parent.step("last" if named is None else named)
     faults = []
-    for step in [newest] if named else [step for step in shelf.steps() if step <= newest]:
+    for step in [newest] if named is not None else [step for step in shelf.steps() if step <= newest]:
         if fault := shelf.damage(step):
             faults.append(f"{shelf.folder(step)} is damaged: {fault}.")
             continue
@@ -61,13 +68,14 @@ def find_origin(config: Config) -> Origin:
 def _check_fit(parent: SavedRun, config: Config) -> None:
     barred, old = barred_in_a_fork(parent.config, config), parent.config.flat()
     unknown = any(each.data.tokenizer is None and is_pretokenised(each.flat()) for each in (parent.config, config))
-    if not unknown and parent.tokenizer().digest != load_tokenizer(config.data.tokenizer).digest:
+    same = config.data.tokenizer == parent.config.data.tokenizer  # so the fork takes the parent's copy
+    if not (unknown or same) and parent.tokenizer().digest != load_tokenizer(config.data.tokenizer).digest:
         barred.append("data.tokenizer")
     if barred:
         needed = " ".join(
             f"{name}={old[name] if isinstance(old[name], str) else json.dumps(old[name])}" for name in barred
         )
         raise ConfigError(
-            f"{KEY}={config.run.fork_from} is another model. A fork takes no keys from its parent, and these cannot"
-            f" differ, so repeat them: {needed}"
+            f"{KEY}={config.run.fork_from} is another model. These keys cannot differ from the parent's,"
+            f" so repeat them: {needed}"
         )

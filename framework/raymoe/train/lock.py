@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +27,39 @@ class Hold:
     """The right to write a folder. Workers get a copy."""
 
     folder: Place
-    token: str | None = None  # of the lease, if there is one
+    token: str = field(default_factory=lambda: secrets.token_hex(8))  # of the command
     turn: int | None = None  # of the group of workers that has this copy
 
     def next_turn(self) -> "Hold":
         """For a new group of workers. One that was given up for lost may wake, and must then write nothing."""
         try:
-            write_stored(self.folder / TURN, "turn", {"turn": (turn := _newest_turn(self.folder) + 1)})
+            newest = _read_turn(self.folder)
+            if self.turn:
+                self._check_owner(newest)
+            write_stored(self.folder / TURN, "turn", {"turn": (turn := newest.get("turn", 0) + 1), "token": self.token})
         except OSError as error:
             raise TrainingError(f"Could not write {self.folder / TURN}: {cause(error)}.") from error
         return replace(self, turn=turn)
 
     def check(self) -> None:
-        """Unlike a lock, a lease can be lost, by a driver that was frozen or cut off for too long."""
+        """A lock stays with a folder that is moved, and a driver that was frozen or cut off can lose its lease."""
+        if self.turn:
+            newest = _read_turn(self.folder)
+            self._check_owner(newest)
+            if newest["turn"] > self.turn:
+                raise TrainingError(f"Newer workers have taken over run.dir={self.folder}, so these stop.")
         reads = (_read_lease(self.folder) or {} for _ in range(2))  # one may collide with a renewal
-        lost = self.token and not any(lease.get("token") == self.token for lease in reads)
-        if lost or (self.turn and _newest_turn(self.folder) > self.turn):
+        if self.folder.remote and not any(lease.get("token") == self.token for lease in reads):
             raise TrainingError(f"Another command has taken over run.dir={self.folder}, so this one stops.")
+
+    def _check_owner(self, newest: dict[str, Any]) -> None:
+        if not newest:
+            raise TrainingError(f"run.dir={self.folder} or its {TURN} was removed or moved, so this run stops.")
+        if newest["token"] != self.token:
+            raise TrainingError(
+                f"Another command has taken over run.dir={self.folder}, or has begun there after the folder was"
+                " removed or moved, so this one stops."
+            )
 
 
 def locked(folder: Place) -> AbstractContextManager[Hold]:
@@ -78,7 +94,7 @@ def _flocked(folder: Place) -> Iterator[Hold]:
 
 @contextmanager
 def _leased(folder: Place) -> Iterator[Hold]:
-    hold, ending = Hold(folder, secrets.token_hex(8)), threading.Event()
+    hold, ending = Hold(folder), threading.Event()
     lease = {"token": hold.token, "host": socket.gethostname(), "pid": os.getpid()}
     # The beat has a fixed width, since a reader asks for the file's size first and for its bytes later.
     lease |= {"pid_space": _pid_space(), "beat": secrets.token_hex(8)}
@@ -132,11 +148,13 @@ def _read_lease(folder: Place) -> dict[str, Any] | None:
         return {}
 
 
-def _newest_turn(folder: Place) -> int:
+def _read_turn(folder: Place) -> dict[str, Any]:
+    """Empty if there is none."""
     try:
-        return int(read_stored(folder / TURN, "turn")["turn"])
-    except (FileNotFoundError, KeyError, TypeError, ValueError):
-        return 0
+        content = read_stored(folder / TURN, "turn")
+        return {"turn": int(content["turn"]), "token": content["token"]}
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
+        return {}
 
 
 def _is_dead(lease: dict[str, Any]) -> bool:

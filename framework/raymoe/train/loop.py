@@ -1,5 +1,6 @@
 """The loop that every worker runs, whoever started it."""
 
+import dataclasses
 import math
 import tempfile
 import time
@@ -17,12 +18,13 @@ from raymoe.train.arrival import arrive
 from raymoe.train.checkpoint import Checkpoints
 from raymoe.train.events import Logged, Notice, Report, Started
 from raymoe.train.folder import Run
-from raymoe.train.history import open_history
+from raymoe.train.history import History, open_history
+from raymoe.train.lock import Hold
 from raymoe.train.machine import peak_flops, tune_allocator
-from raymoe.train.metrics import Speed, step_metrics
+from raymoe.train.metrics import Speed, is_sane, step_metrics
 from raymoe.train.peers import Peers
 from raymoe.train.shelf import Shelf
-from raymoe.train.trainer import Trainer
+from raymoe.train.trainer import Diverged, Trainer
 
 
 def run_worker(
@@ -37,39 +39,82 @@ def run_worker(
     `alive` is called as long work goes on. With several workers, the default process group must exist. Only
     the first writes metrics and reports.
     """
-    config, peers = run.config, Peers(run.config.cluster.timeout_s, alive)
+    peers = Peers(run.config.cluster.timeout_s, alive)
     report = report if peers.rank == 0 else lambda event: None
-    trainer = _trainer(run, device, peers)
     history = open_history(run.hold) if peers.rank == 0 else None
-    with Checkpoints(trainer, run.dir, peers, history.sync if history else lambda: None) as checkpoints:
-        checkpoints.load_newest(report)
-        step, stopping = trainer.progress.step, False
-        record = history.rewind(step) if history else {}
-        speed = _start(run, trainer, report)
-        while step < config.train.steps and not stopping:
-            step += 1
-            trainer.meter.take()  # drops what validation sent
-            start = time.perf_counter()
-            with _traced(run.dir, step, peers.rank) if step == config.train.profile_step else nullcontext():
-                result = trainer.step()
-            stopping, unsaved = trainer.layout.sum(torch.tensor([+stop(), +checkpoints.failed], device=device)).tolist()
-            if unsaved:
-                checkpoints.wait()  # raises, on all workers at the same step
-            speed.add(result.tokens, time.perf_counter() - start)
-            if trainer.progress.skipped_in_a_row:
-                report(Notice(f"Step {step} had a gradient that is not finite, so its update was skipped."))
-
-            last = step == config.train.steps
-            val_loss = trainer.validate() if last or step % config.eval.every == 0 else None
-            if val_loss is not None or step % config.train.log_every == 0:
-                record = _record(step, step_metrics(result, config.model, trainer.layout) | speed.take(), val_loss)
-                if history:
-                    history.append(record)
-                report(Logged(record))
-            final = last or stopping > 0
-            checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
+    while (record := _attempt(run, device, peers, history, report, stop)) is None:
+        run = dataclasses.replace(run, changes=[], notices=[])  # they have been told
     peers.close()  # not after an error: it could wait for a collective that will never end
     return record
+
+
+def _attempt(
+    run: Run, device: torch.device, peers: Peers, history: History | None, report: Report, stop: Callable[[], bool]
+) -> dict[str, Any] | None:
+    """Returns None if the checkpoint that it loaded cannot train, and an earlier one is to be tried."""
+    trainer = _trainer(run, device, peers)
+    checkpoints = Checkpoints(trainer, run.dir, peers, history.sync if history else lambda: None, run.hold.check)
+    try:
+        with checkpoints:
+            checkpoints.load_newest(report)
+            _warn(checkpoints, report)
+            updates = trainer.progress.updates
+            try:
+                return _steps(run, trainer, checkpoints, history, report, stop)
+            except Diverged as error:
+                moved, step = checkpoints.fall_back(), checkpoints.healthy
+                if not (moved and step and trainer.progress.updates == updates):
+                    way_on = f"goes on from the healthy checkpoint of step {step}" if step else "starts again"
+                    raise Diverged(f"{error} With the same run.dir, the run {way_on}.") from None
+                report(Notice(f"Those weights give no finite gradient, so the run goes back to step {step}."))
+                return None
+    finally:
+        _warn(checkpoints, report)
+
+
+def _steps(
+    run: Run,
+    trainer: Trainer,
+    checkpoints: Checkpoints,
+    history: History | None,
+    report: Report,
+    stop: Callable[[], bool],
+) -> dict[str, Any]:
+    config, layout, step, stopping = run.config, trainer.layout, trainer.progress.step, False
+    record = history.rewind(step) if history else {}
+    speed = _start(run, trainer, report)
+    while step < config.train.steps and not stopping:
+        step += 1
+        trainer.meter.take()  # drops what validation sent
+        start = time.perf_counter()
+        with _traced(run.hold, step, layout.rank) if step == config.train.profile_step else nullcontext():
+            result = trainer.step()
+        stopping, unsaved = layout.sum(torch.tensor([+stop(), +checkpoints.failed], device=trainer.device)).tolist()
+        if unsaved:
+            checkpoints.wait()  # raises, on all workers at the same step
+        speed.add(result.tokens, time.perf_counter() - start)
+        checkpoints.judge(result)
+        _warn(checkpoints, report)
+        if skipped := trainer.progress.skipped_in_a_row:
+            report(Notice(f"Step {step} had a gradient that is not finite, so its update was skipped."))
+
+        last = step == config.train.steps
+        val_loss = trainer.validate() if last or step % config.eval.every == 0 else None
+        if val_loss is not None or step % config.train.log_every == 0:
+            record = _record(step, step_metrics(result, config.model, layout) | speed.take(), val_loss)
+            if history:
+                history.append(record)
+            report(Logged(record))
+        if last and skipped and not is_sane(val_loss, config.model.vocab):
+            raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
+        final = last or stopping > 0
+        checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
+    return record
+
+
+def _warn(checkpoints: Checkpoints, report: Report) -> None:
+    for text in checkpoints.warnings():
+        report(Notice(text))
 
 
 def _trainer(run: Run, device: torch.device, peers: Peers) -> Trainer:
@@ -106,10 +151,11 @@ def _record(step: int, metrics: dict[str, float], val_loss: float | None) -> dic
 
 
 @contextmanager
-def _traced(run_dir: Place, step: int, rank: int) -> Iterator[None]:
+def _traced(hold: Hold, step: int, rank: int) -> Iterator[None]:
     with torch.profiler.profile(record_shapes=True) as profile:
         yield
-    trace = run_dir / "traces" / f"step-{step}-worker-{rank}.json"
+    hold.check()
+    trace = hold.folder / "traces" / f"step-{step}-worker-{rank}.json"
     try:
         with tempfile.TemporaryDirectory() as folder:
             profile.export_chrome_trace(str(Place(folder) / trace.name))

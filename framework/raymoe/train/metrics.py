@@ -1,5 +1,6 @@
 """Turns what each worker saw into one record of metrics.jsonl."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -29,13 +30,24 @@ class StepResult:
         self.stats.append(output.stats)
 
 
+def mean_losses(result: StepResult, layout: Layout) -> list[float]:
+    """The cross-entropy and the auxiliary loss of the global batch. Every worker calls this."""
+    losses = layout.sum(torch.stack(result.losses).double().sum(0))
+    return (losses / losses.new_tensor([result.scored, result.tokens]).clamp(min=1)).tolist()
+
+
+def is_sane(loss: float | None, vocab: int) -> bool:
+    """Weights that have blown up may still give a finite loss: a huge one, or a blind guess's if a norm overflows."""
+    guess = math.log(vocab)
+    return loss is not None and loss < 2 * guess and not math.isclose(loss, guess, rel_tol=1e-6)
+
+
 def step_metrics(result: StepResult, model: ModelConfig, layout: Layout) -> dict[str, float]:
     """The losses, and each MoE layer's routing, over the global batch. Every worker calls this."""
-    losses = layout.sum(torch.stack(result.losses).double().sum(0))
-    loss, aux_loss = (losses / losses.new_tensor([result.scored, result.tokens]).clamp(min=1)).tolist()
+    loss, aux_loss = mean_losses(result, layout)
     metrics = {"loss": loss, "aux_loss": aux_loss, "grad_norm": result.grad_norm, "lr": result.lr}
     layers = list(result.stats[0])
-    counts = losses.new_zeros(len(layers), 4 + model.moe.experts)
+    counts = result.losses[0].new_zeros(len(layers), 4 + model.moe.experts, dtype=torch.float64)
     for by_layer in result.stats:
         for row, stats in zip(counts, by_layer.values(), strict=True):
             row[:3] += row.new_tensor([stats.positions, stats.tokens, stats.dropped])

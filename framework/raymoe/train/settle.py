@@ -1,32 +1,64 @@
 """Fills in the keys that `model.init_from` and `data.tokenizer` decide. It loads no torch, and no weights."""
 
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from raymoe.config import ConfigError, DataConfig, ModelConfig
 from raymoe.pretrained.adoption import adopt
+from raymoe.pretrained.equivalence import DEFAULTS, SHAPES
 from raymoe.pretrained.shards import check_weights
 from raymoe.pretrained.source import Source
+from raymoe.storage import Place
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these load numpy, which `launch plan` can spare
     from raymoe.data.tokenizer import Tokenizer
     from raymoe.train.saved import SavedRun
 
 __all__ = ["check_weights", "is_pretokenised", "lacks_tokenizer", "settle", "tokenizer_of"]
 
 BYTES = 256
+SOURCES = ("model.init_from", "data.tokenizer")
 
 
 def settle(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str, Any]:
     """Takes and returns flat keys, some or all. Settling twice changes nothing.
 
-    A key at its default gives way, unless it is among those that the user has `chosen`.
+    A key at its default gives way, unless it is among those that the user has `chosen`. A run that resumes, or a
+    fork's parent, answers in place of the sources that it has kept.
     """
-    values = dict(values)
-    init_from, tokenizer = values.get("model.init_from"), values.get("data.tokenizer")
-    if any(name == "" or not isinstance(name, str | None) for name in (init_from, tokenizer)):
-        return values  # the config says what is wrong with them
-    if init_from:
+    names = [values.get(key) for key in SOURCES]
+    if any(name == "" or not isinstance(name, str | None) for name in names):
+        return dict(values)  # the config says what is wrong with them
+    if set(names) <= {None, "bytes"}:
+        return _settle(values, chosen, None)
+    if holder := next(_holders(values, _named_runs(values)), None):
+        return _settle(values, chosen, holder)
+    try:
+        return _settle(values, chosen, None)
+    except ConfigError:  # the source may be gone, and the run's folder not known without it
+        options = []
+        for holder in _holders(values, _runs_around(values)):
+            with suppress(ConfigError):
+                options.append(_settle(values, chosen, holder))
+        if not options:
+            raise
+        return min(options, key=lambda option: sum(option.get(name, own) != own for name, own in DEFAULTS.items()))
+
+
+def _settle(values: Mapping[str, Any], chosen: Collection[str], holder: "SavedRun | None") -> dict[str, Any]:
+    values, (init_from, tokenizer) = dict(values), (values.get(key) for key in SOURCES)
+    if holder:
+        if init_from:
+            values = _adopt_as_before(holder, values, chosen)
+        if tokenizer is None or _names(tokenizer, holder.config.data.tokenizer):
+            values["data.tokenizer"] = holder.config.data.tokenizer
+            vocab, held = values.get("model.vocab", ModelConfig.vocab), holder.config.model.vocab
+            if vocab != held and (vocab != ModelConfig.vocab or "model.vocab" in chosen):
+                raise ConfigError(f"model.vocab={vocab}, but {holder.dir} has {held}. Leave model.vocab out.")
+            return values | {"model.vocab": held}
+    elif init_from:
         source = Source(init_from)
         values = adopt(source, values, chosen)
         tokenizer = tokenizer or _own_tokenizer(source, values)
@@ -35,6 +67,48 @@ def settle(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str,
     elif is_pretokenised(values):
         return values
     return values | _vocab(values, fixed=bool(init_from) or "model.vocab" in chosen)
+
+
+def _adopt_as_before(holder: "SavedRun", values: dict[str, Any], chosen: Collection[str]) -> dict[str, Any]:
+    stored = holder.config.flat()
+    if (source := holder.source()) and source.name == stored["model.init_from"]:
+        return adopt(source, values, chosen)
+    left_open = [name for name in SHAPES if name not in chosen and values.get(name, DEFAULTS[name]) == DEFAULTS[name]]
+    return values | {name: stored[name] for name in ("model.init_from", *left_open)}
+
+
+def _named_runs(values: Mapping[str, Any]) -> Iterator[Place]:
+    from raymoe.train.saved import fork_point
+
+    for key in ("run.dir", "run.fork_from"):
+        if isinstance(location := values.get(key), str) and location:
+            with suppress(ConfigError):  # it is refused when the run is opened
+                folder = fork_point(location)[0]
+                folder.check_reachable(key)
+                yield folder
+
+
+def _runs_around(values: Mapping[str, Any]) -> Iterator[Place]:
+    """The default folders, and the trials of sweeps."""
+    with suppress(OSError):
+        for folder in _named_runs(values) if values.get("run.dir") else Place("runs").children():
+            yield from (folder, *folder.children())
+
+
+def _holders(values: Mapping[str, Any], folders: Iterator[Place]) -> Iterator["SavedRun"]:
+    """The runs there that have a checkpoint, and that began with the same model or else the same tokenizer."""
+    from raymoe.train.saved import find_run
+
+    key = next(key for key in SOURCES if values.get(key))
+    for folder in folders:
+        with suppress(ConfigError):
+            if (saved := find_run(folder)) and _names(values[key], saved.config.flat()[key]) and saved.reached:
+                yield saved
+
+
+def _names(given: str, stored: str | None) -> bool:
+    """A folder that is gone can no longer be told from an id."""
+    return stored in (given, os.path.abspath(os.path.expanduser(given)))
 
 
 def lacks_tokenizer(data: DataConfig) -> bool:
@@ -81,7 +155,7 @@ def _own_tokenizer(source: Source, values: Mapping[str, Any]) -> str | None:
 def _vocab(values: Mapping[str, Any], fixed: bool) -> dict[str, Any]:
     name, vocab, needed = values.get("data.tokenizer") or "bytes", values.get("model.vocab", ModelConfig.vocab), BYTES
     if name != "bytes":
-        from raymoe.data.tokenizer import load_tokenizer  # the package loads numpy, which `launch plan` can spare
+        from raymoe.data.tokenizer import load_tokenizer
 
         needed = load_tokenizer(name).vocab
         if vocab == ModelConfig.vocab and not fixed:

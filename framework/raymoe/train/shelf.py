@@ -4,7 +4,7 @@ An object store has no rename, so the manifest is the commit: it is written last
 """
 
 import dataclasses
-import json
+import itertools
 import re
 import zlib
 from collections.abc import Iterable
@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from raymoe.config import CheckpointConfig, ConfigError
+from raymoe.migrations import read_stored, write_stored
 from raymoe.storage import BLOCK, Place, cause
-from raymoe.train.files import read_versioned, write_json
 
-FORMAT = 1
-MANIFEST = "manifest.json"
+MANIFEST, INDEX = "manifest.json", "index.json"
+TORCH_INDEX = ".metadata"  # for `dcp.load`. It is a pickle of torch's private classes, which may change
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Label:
     scheduled: bool = True  # false if it was saved only for being the best so far
     val_loss: float | None = None
     val_sequences: int | None = None  # eval.sequences
+    healthy: int = 0  # the newest checkpoint whose weights are known to train. A run that diverges goes back to it
 
 
 def best(labels: Iterable[Label]) -> Label | None:
@@ -40,8 +41,11 @@ def best(labels: Iterable[Label]) -> Label | None:
 def to_keep(labels: list[Label], config: CheckpointConfig) -> list[Label]:
     """Of labels in the order of their steps."""
     scheduled = [label for label in labels if label.scheduled]
-    kept = {*scheduled[-(config.keep or 0) :], labels[-1], best(labels) if config.keep_best else None}
-    return [label for label in labels if label in kept]
+    kept = {*scheduled[-(config.resolved().keep or 0) :], labels[-1]}
+    if config.keep_best:
+        measures = {label.val_sequences for label in labels}
+        kept.update(filter(None, (best(each for each in labels if each.val_sequences == rows) for rows in measures)))
+    return [label for label in labels if label in kept or label.step == labels[-1].healthy]
 
 
 def checksum(file: Place) -> int:
@@ -55,6 +59,7 @@ def checksum(file: Place) -> int:
 class Shelf:
     def __init__(self, run_dir: Place | Path) -> None:
         self.root = Place(run_dir) / "checkpoints"
+        self.aside = Place(run_dir) / "set-aside"
 
     def folder(self, step: int) -> Place:
         return self.root / f"step-{step:08d}"
@@ -68,9 +73,9 @@ class Shelf:
         return (self.folder(step) / MANIFEST).exists()
 
     def manifest(self, step: int) -> dict[str, Any]:
-        manifest = read_versioned(self.folder(step) / MANIFEST, FORMAT)
-        if manifest.pop("checksum", None) != _checksum_of(manifest) or manifest["progress"]["step"] != step:
-            raise ValueError(f"{MANIFEST} was altered")
+        manifest = read_stored(self.folder(step) / MANIFEST, "checkpoint")
+        if manifest["progress"]["step"] != step:
+            raise ValueError(f"{MANIFEST} is of another step")
         if not all(re.fullmatch(r"\.?\w[\w.]*", name) for name in manifest["files"]):
             raise ValueError(f"{MANIFEST} names a file outside its folder")
         return manifest
@@ -107,13 +112,21 @@ class Shelf:
         if missing := files.keys() - {file.name for file in folder.children()}:
             raise FileNotFoundError(f"{min(missing)} went to a disk that the first worker does not see")
         described = {name: value for name, value in vars(label).items() if name != "step"}
-        manifest = {"format": FORMAT, "progress": progress, "label": described, "files": files}
-        write_json(folder / MANIFEST, manifest | {"checksum": _checksum_of(manifest)})
+        write_stored(folder / MANIFEST, "checkpoint", {"progress": progress, "label": described, "files": files})
 
     def remove(self, step: int) -> None:
-        (self.folder(step) / MANIFEST).remove()
+        for name in MANIFEST, INDEX, TORCH_INDEX:
+            (self.folder(step) / name).remove()
         self.folder(step).remove()
 
+    def is_cut_short(self, step: int) -> bool:
+        """Whether it never held all of its tensors. The indexes are written after them, and the manifest last."""
+        return not {file.name for file in self.folder(step).children()} & {MANIFEST, INDEX, TORCH_INDEX}
 
-def _checksum_of(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+    def set_aside(self, step: int) -> Place:
+        """Moves it to where nothing loads or removes it."""
+        name = self.folder(step).name
+        names = itertools.chain([name], (f"{name}-{again}" for again in itertools.count(2)))
+        target = next(self.aside / name for name in names if not (self.aside / name).exists())
+        self.folder(step).move_to(target)
+        return target

@@ -13,13 +13,20 @@ from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, Metadata
+from torch.distributed.checkpoint import (
+    ChunkStorageMetadata,
+    DefaultLoadPlanner,
+    DefaultSavePlanner,
+    Metadata,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import TensorProperties
 
+from raymoe.migrations import encode_stored, read_index
 from raymoe.storage import BLOCK, Place
 from raymoe.train.peers import Peers
-
-INDEX = ".metadata"
+from raymoe.train.shelf import INDEX, TORCH_INDEX
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Plan:
         self.names: list[str] = peers.scatter([[item.index.fqn for item in plan.items] for plan in self._plans])
         self._file, self._alive = f"__{peers.rank}_0.distcp", peers.alive
         self._indexed: list[list[int]] = []
-        self._index = b""
+        self._indexes: dict[str, bytes] = {}
 
     def write_shard(self, folder: Place, tensors: Iterable[Tensor]) -> Shard:
         """`tensors` are this worker's parts, in the order of `names`."""
@@ -63,14 +70,28 @@ class Plan:
     def write_index(self, folder: Place, shards: list[Shard]) -> dict[str, int]:
         """On the first worker. Returns the checksums of all the files."""
         if self._indexed != (ends := [shard.ends for shard in shards]):
-            stored = {
-                item.index: _StorageInfo(shard.name, start, end - start)
-                for plan, shard in zip(self._plans, shards, strict=True)
-                for item, start, end in zip(plan.items, [0, *shard.ends], shard.ends, strict=False)
-            }
-            self._indexed, self._index = ends, pickle.dumps(dataclasses.replace(self._metadata, storage_data=stored))
-        (folder / INDEX).write_bytes(self._index)
-        return {shard.name: shard.checksum for shard in shards} | {INDEX: zlib.crc32(self._index)}
+            self._indexed, self._indexes = ends, self._index_files(shards)
+        for name, content in self._indexes.items():
+            (folder / name).write_bytes(content)
+        checksums = {name: zlib.crc32(content) for name, content in self._indexes.items()}
+        return {shard.name: shard.checksum for shard in shards} | checksums
+
+    def _index_files(self, shards: list[Shard]) -> dict[str, bytes]:
+        tensors: dict[str, Any] = {}
+        places = {}
+        for plan, shard in zip(self._plans, shards, strict=True):
+            for item, start, end in zip(plan.items, [0, *shard.ends], shard.ends, strict=False):
+                whole = item.tensor_data
+                assert whole is not None
+                tensors.setdefault(item.index.fqn, {"shape": whole.size, "chunks": []})["chunks"].append(
+                    {"start": whole.chunk.offsets, "shape": whole.chunk.sizes}
+                    | {"file": shard.name, "offset": start, "bytes": end - start}
+                )
+                places[item.index] = _StorageInfo(shard.name, start, end - start)
+        return {
+            INDEX: encode_stored("index", {"tensors": tensors}),
+            TORCH_INDEX: pickle.dumps(dataclasses.replace(self._metadata, storage_data=places)),
+        }
 
 
 class _SummingStream:
@@ -100,47 +121,31 @@ def read_tensors(
 ) -> None:
     """Fills this worker's parts of `state`, from any layout. Raises ValueError if the files do not describe them."""
     try:
-        index: Metadata = _IndexUnpickler(io.BytesIO((folder / INDEX).read_bytes())).load()
-        absent = set(optional) - index.state_dict_metadata.keys()
+        index = read_index(folder / INDEX)["tensors"]
+        absent = set(optional) - index.keys()
+        wanted = {name: tensor for name, tensor in state.items() if name not in absent}
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        planner.set_up_planner({name: tensor for name, tensor in state.items() if name not in absent}, index)
+        planner.set_up_planner(wanted, Metadata({name: _described(each) for name, each in index.items()}))
+        chunks = {(name, tuple(chunk["start"])): chunk for name, each in index.items() for chunk in each["chunks"]}
         by_file: dict[str, list[Any]] = {}
         for item in planner.create_local_plan().items:
-            by_file.setdefault(index.storage_data[item.storage_index].relative_path, []).append(item)
+            chunk = chunks[item.storage_index.fqn, tuple(item.storage_index.offset or ())]
+            by_file.setdefault(chunk["file"], []).append((item, chunk))
         for name, items in by_file.items():
+            if "/" in name:
+                raise ValueError("its index names a file outside its folder")
             with (folder / name).reading() as stream:
-                for item in items:
-                    stored = index.storage_data[item.storage_index]
-                    stream.seek(stored.offset)
-                    tensor = torch.load(io.BytesIO(stream.read(stored.length)), map_location="cpu", weights_only=True)
+                for item, chunk in items:
+                    stream.seek(chunk["offset"])
+                    tensor = torch.load(io.BytesIO(stream.read(chunk["bytes"])), map_location="cpu", weights_only=True)
                     for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                         tensor = tensor.narrow(dim, start, length)
                     planner.resolve_tensor(item).detach().copy_(tensor)
                     alive()
-    except (pickle.UnpicklingError, RuntimeError) as error:
+    except (pickle.UnpicklingError, RuntimeError, KeyError, TypeError) as error:
         raise ValueError(str(error)) from error
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    """The library's index is a pickle, and a pickle can run code. This one may only describe tensors."""
-
-    _ALLOWED = frozenset(
-        [
-            *(
-                ("torch.distributed.checkpoint.metadata", name)
-                for name in (
-                    *("Metadata", "MetadataIndex", "TensorProperties"),
-                    *("TensorStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING"),
-                )
-            ),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-            ("torch.serialization", "_get_layout"),
-            ("torch", "Size"),
-            *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
-        ]
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in self._ALLOWED:
-            raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which a checkpoint never needs")
-        return super().find_class(module, name)
+def _described(tensor: dict[str, Any]) -> TensorStorageMetadata:
+    chunks = [ChunkStorageMetadata(torch.Size(each["start"]), torch.Size(each["shape"])) for each in tensor["chunks"]]
+    return TensorStorageMetadata(TensorProperties(), torch.Size(tensor["shape"]), chunks)

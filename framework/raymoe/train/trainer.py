@@ -25,11 +25,16 @@ from raymoe.train.optimizer import AdamW, learning_rate
 
 @dataclass
 class Progress:
-    """With the weights, buffers and moments, all of a run's state: batches and random numbers follow from the step."""
+    """With the weights, buffers and moments, all of a run's state: batches and random numbers follow from it."""
 
     step: int = 0
     updates: int = 0  # the steps that were not skipped
     skipped_in_a_row: int = 0
+    position: int = 0  # how many rows of the training order have been read
+
+
+class Diverged(TrainingError):
+    """The weights give no finite gradient any more."""
 
 
 class Trainer:
@@ -62,6 +67,7 @@ class Trainer:
     def step(self) -> StepResult:
         config, progress = self.config, self.progress
         progress.step += 1
+        progress.position += config.train.global_batch
         result = self.gradients(self.micro_batches(progress.step), progress.step)
         with record_function("raymoe.update"):
             result.grad_norm = clip_grad_norm(self.model, config.optim.clip, self.layout)
@@ -75,7 +81,7 @@ class Trainer:
                 progress.skipped_in_a_row += 1
         self.model.zero_grad()
         if progress.skipped_in_a_row >= config.train.max_skipped:
-            raise TrainingError(
+            raise Diverged(
                 f"The gradient was not finite in {progress.skipped_in_a_row} steps in a row, up to step"
                 f" {progress.step} (train.max_skipped={config.train.max_skipped}). Try a lower optim.lr."
             )
@@ -120,7 +126,8 @@ class Trainer:
         """This worker's slice of the step's global batch."""
         size, rows = self.config.train.global_batch, self.train_rows
         share = size // self.layout.workers
-        order = rows.order(self.config.seed, (step - 1) * size + self.layout.rank * share, share)
+        start = self.progress.position + (step - 1 - self.progress.step) * size
+        order = rows.order(self.config.seed, start + self.layout.rank * share, share)
         return [rows.take(part) for part in order.reshape(-1, self.config.micro_batch)]
 
     def forward(self, batch: Batch, step: int | None) -> Output:

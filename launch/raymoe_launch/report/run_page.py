@@ -41,7 +41,7 @@ def run_page(title: str, saved: SavedRun, metrics: Digest, preferences: Markup) 
         preferences,
         routing.by_layer(),
         section("More curves", "", tag("div.charts", *more)),
-        section("Config", "The keys that differ from their defaults.", _changed_keys(config)),
+        section("Config", "The keys that differ from their defaults.", _changed_keys(saved)),
     ]
 
 
@@ -60,11 +60,14 @@ def _described(config: Config) -> str:
     return " · ".join([*parts, f"{config.train.global_batch} sequences of {model.seq_len} tokens a step"])
 
 
-def _changed_keys(config: Config) -> Markup:
-    defaults = Config().flat()
+def _changed_keys(saved: SavedRun) -> Markup:
+    defaults, usual = Config().flat(), Config().resolved().flat()
+    keys = [(name, value) for name, value in saved.config.flat().items() if value not in (defaults[name], usual[name])]
+    keys += [
+        (f"{name}, up to step {each['step']:,}", was) for each in saved.earlier for name, was in each["keys"].items()
+    ]
     rows = [
         (name, tag("code", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)))
-        for name, value in config.flat().items()
-        if value != defaults[name]
+        for name, value in keys
     ]
     return table(("Key", "Value"), rows)

@@ -1,0 +1,33 @@
+"""The settings of an export that are no part of its architecture: special ids, and how it generates and is tuned."""
+
+from typing import Any, NamedTuple
+
+from raymoe.pretrained.kept import CONFIG, GENERATION, KeptSource
+
+_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_PASSED_ON = ("router_aux_loss_coef", "output_router_logits", "initializer_range", "use_cache")
+_HOLD_IDS = ("_token_id", "_ids", "suppress_tokens", "sequence_bias")
+
+
+class TokenIds(NamedTuple):
+    """Of the tokenizer that the run trained with."""
+
+    digest: str
+    bos: int | None
+    eos: int | None
+
+
+def exported_settings(source: KeptSource | None, own: TokenIds | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For config.json, and for generation_config.json. They are the source's, wherever they still mean the same."""
+    written, generation = ((source and source.read_json(name)) or {} for name in (CONFIG, GENERATION))
+    config = {name: written[name] for name in _PASSED_ON if name in written}
+    if source and own and source.record["tokenizer"] not in (None, own.digest):
+        written, generation = {}, {name: each for name, each in generation.items() if not name.endswith(_HOLD_IDS)}
+    ids: dict[str, Any] = {"bos_token_id": own.bos, "eos_token_id": own.eos} if own else {}
+    ids |= {name: written[name] for name in _IDS if written.get(name) is not None}
+    generation = {name: value for name, value in ids.items() if value is not None} | generation
+    ends = generation.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    if own and own.eos is not None and own.eos not in ends:  # it has learned to end with this one
+        generation["eos_token_id"] = [*ends, own.eos] if ends else own.eos
+    return config | ids, generation
