@@ -64,6 +64,7 @@ def _checksum(content: Content) -> int:
 # Format 1 to 2.
 
 _RULES_OF_1 = {"data.documents": "paragraph", "data.holdout": "tail", "model.moe.group_scores": None}
+_RULES_OF_1 |= {"data.too_long": "split"}
 _DEFAULTS_OF_1 = {"optim.lr": 3e-3, "optim.weight_decay": 0.1, "model.moe.balance_weight": 0.01}
 
 
@@ -72,11 +73,26 @@ def _run_1_to_2(run: Content, file: Place) -> Content:
 
 
 def _corpus_1_to_2(corpus: Content) -> Content:
-    return corpus
+    """A folder was named by its origin alone, and no index was read."""
+
+    def part(old: Content, holdout: str | None) -> Content:
+        manifest = old["manifest"] | {"reader": 1}
+        return old | {"origin": old["folder"], "manifest": manifest, "indexed": False, "holdout": holdout}
+
+    validation = corpus["validation"]
+    return {
+        "parts": [part(each, None if validation else "tail") for each in corpus["parts"]],
+        "weights": corpus["weights"],
+        "validation": [part(validation, None)] if validation else [],
+        "isolate_documents": corpus["isolate_documents"],
+        "documents": "paragraph",
+        "holdout": "tail",
+        "too_long": "split",
+    }
 
 
 def _tokens_1_to_2(manifest: Content, file: Place) -> Content:
-    return manifest
+    return manifest | {"reader": 1}
 
 
 def _checkpoint_1_to_2(manifest: Content, file: Place) -> Content:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import Corpus, prepare_corpus
 from raymoe.train.saved import SavedRun, read_run
+from raymoe.train.settle import with_index_types
 from raymoe_launch.loading import RunOptions, note
 from raymoe_launch.options import parse_options
 
@@ -60,6 +61,7 @@ def _other_text(saved: SavedRun, options: EvalOptions, keys: dict[str, Any], scr
     """All of it held out, and cut by the tokenizer that the run keeps, since the one it names may have changed."""
     as_trained = {name: getattr(saved.config.data, name) for name in ("isolate_documents", "special_tokens")}
     data = DataConfig(**keys, **as_trained, validation=keys["path"])
+    data = DataConfig.from_flat(with_index_types(data.flat()))
     if options.has_tokenizer(saved) or not data.bin_dtype:
         options.tokenizer(saved).save(scratch / "tokenizer")
         data = dataclasses.replace(data, tokenizer=str(scratch / "tokenizer"))

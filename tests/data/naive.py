@@ -43,7 +43,7 @@ def messy_text(rng, parts):
     return (rng.choice(["", "\ufeff"]) + "".join(rng.choices(alphabet, k=parts))).encode()
 
 
-def marked_rows(documents, seq_len, packing, isolate):
+def marked_rows(documents, seq_len, packing, isolate, too_long="cut"):
     """For (prompt, response) documents, or (None, text): each row as (input, target, document, is it scored)."""
     groups = []
     for number, (prompt, rest) in enumerate(documents):
@@ -54,6 +54,10 @@ def marked_rows(documents, seq_len, packing, isolate):
             groups.append(tokens)
     result = []
     for group in groups:
+        is_pair = documents[group[0][1]][0] is not None
+        while is_pair and too_long != "split" and len(group) > seq_len + 1:
+            prompt_is_over_half = sum(not scored for _, _, scored in group) > (seq_len + 1) // 2
+            group = [] if too_long == "drop" else group[1:] if prompt_is_over_half else group[:-1]
         steps = [(a[0], b[0], a[1], b[2] and not (isolate and a[1] != b[1])) for a, b in itertools.pairwise(group)]
         result += [steps[at : at + seq_len] for at in range(0, len(steps), seq_len)]
-    return result
+    return [row for row in result if too_long == "split" or any(scored for *_, scored in row)]

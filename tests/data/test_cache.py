@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,7 +35,7 @@ def test_the_cache_has_the_documented_format(corpus_of):
     tokens = b"abc\n\ndef\n\n"
     ends, responses = (a.to_bytes(8, "little") + b.to_bytes(8, "little") for a, b in [(5, 10), (2, 6)])
     assert json.loads(files.pop("manifest.json")) == {
-        "format": 1,
+        "format": 2,
         "dtype": "uint8",
         "tokens": 10,
         "documents": 2,
@@ -42,6 +43,7 @@ def test_the_cache_has_the_documented_format(corpus_of):
         "tokens_digest": hashlib.sha256(tokens).hexdigest(),
         "ends_digest": hashlib.sha256(ends).hexdigest(),
         "responses_digest": hashlib.sha256(responses).hexdigest(),
+        "reader": 2,
     }
     assert files == {"tokens.bin": tokens, "ends.bin": ends, "responses.bin": responses}
 
@@ -61,8 +63,8 @@ def test_a_corpus_opens_from_its_record_and_a_copy_of_its_files(corpus_of, tmp_p
     (mirror / corpus.files()[0]).write_bytes(TEXT.upper())
     with pytest.raises(ConfigError, match=r"tokens\.bin was altered"):
         opened.verify()
-    for change, message in [({"format": 2}, "Upgrade raymoe"), ({"parts": [{}]}, "damaged")]:
-        with pytest.raises(ConfigError, match=message):
+    for change in [{"weights": None}, {"parts": [{}]}]:
+        with pytest.raises(ConfigError, match="damaged"):
             Corpus.from_record(corpus.record() | change, mirror)
 
 
@@ -76,18 +78,20 @@ def test_a_whole_cache_is_reused_without_writing_under_any_name(corpus_of, cache
 
 def test_all_that_decides_the_tokens_is_in_the_key(corpus_of, tokenizer_folders):
     raw = samples.jsonl([{"text": "the ship", "question": "the king", "answer": "sails"}])
-    corpora = [corpus_of(raw), corpus_of(raw.replace(b"ship", b"shop"), "a.jsonl")]
+    corpora = [corpus_of(raw + b"and\n\n\nmore", documents=each) for each in ("file", "paragraph", "line")]
+    corpora.append(corpus_of(raw.replace(b"ship", b"shop"), "a.jsonl"))
     for keys in [{}, {"field": "answer"}, samples.PAIRS, *({"tokenizer": each} for each in tokenizer_folders.values())]:
         corpora.append(corpus_of(raw, "a.jsonl", **keys))
     assert len(set(map(folder_of, corpora))) == len({corpus.digest for corpus in corpora}) == len(corpora)
-    assert corpus_of(raw, isolate_documents=True).digest != corpora[0].digest
+    assert corpus_of(raw + b"and\n\n\nmore", documents="file", isolate_documents=True).digest != corpora[0].digest
 
 
 def test_a_large_source_is_read_again_only_when_it_has_changed(corpus_of, tmp_path, cache, monkeypatch):
     monkeypatch.setattr(content, "LARGE", len(TEXT))
     first, file = corpus_of(TEXT), tmp_path / "text.txt"
     with monkeypatch.context() as patch:
-        patch.setattr("builtins.open", lambda file, *_: pytest.fail(f"{file} was read"))
+        patch.setattr(hashlib, "file_digest", lambda file, _: pytest.fail(f"{file} was read"))
+        patch.setattr(content.Content, "_read", lambda _: pytest.fail("the source was read"))
         assert prepare_corpus(DataConfig(path=str(file)), cache) == first
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:  # an edit that keeps the size and the time, as `cp -p` may
@@ -98,22 +102,25 @@ def test_a_large_source_is_read_again_only_when_it_has_changed(corpus_of, tmp_pa
 
 @pytest.mark.parametrize("name", ["tokens.bin", "ends.bin", "manifest.json"])
 @pytest.mark.parametrize("damage", ["removed", "cut", "altered"])
-def test_a_damaged_cache_is_rebuilt(corpus_of, name, damage):
+@pytest.mark.parametrize("large", [1, 1 << 20])
+def test_a_damaged_cache_is_rebuilt(corpus_of, cache, tmp_path, monkeypatch, name, damage, large):
+    monkeypatch.setattr(content, "LARGE", large)
     corpus = corpus_of(TEXT)
     whole, file = contents(corpus), folder_of(corpus) / name
+    time.sleep(0.005)  # a file's times come from a coarse clock
     if damage == "removed":
         file.unlink()
     else:
         file.write_bytes(whole[name][:-5] if damage == "cut" else b"?" + whole[name][1:])
-    assert contents(corpus_of(TEXT)) == whole
+    assert contents(prepare_corpus(DataConfig(path=str(tmp_path / "text.txt")), cache)) == whole
 
 
 def test_a_newer_format_is_refused_and_kept(corpus_of):
     manifest = folder_of(corpus_of(TEXT)) / "manifest.json"
-    manifest.write_text('{"format": 2}')
-    with pytest.raises(ConfigError, match=r"format 2, but this raymoe reads format 1\. Upgrade"):
+    manifest.write_text('{"format": 3}')
+    with pytest.raises(ConfigError, match=r"format 3, but this raymoe reads up to 2\. Upgrade"):
         corpus_of(TEXT)
-    assert manifest.read_text() == '{"format": 2}'
+    assert manifest.read_text() == '{"format": 3}'
 
 
 @pytest.mark.parametrize("moves", [0, 1, 2])

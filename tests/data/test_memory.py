@@ -15,17 +15,18 @@ MB = 1 << 20
 @pytest.mark.parametrize(
     "unit", [b"a\n\n", b"a line\n", b"x", b" ", b"\n"], ids=["documents", "document", "line", "indent", "blank lines"]
 )
-def test_building_holds_a_chunk_and_not_the_text(tmp_path, cache, monkeypatch, unit):
+@pytest.mark.parametrize("documents", ["file", "paragraph"])
+def test_building_holds_a_chunk_and_not_the_text(tmp_path, cache, monkeypatch, unit, documents):
     monkeypatch.setattr(text, "CHUNK", 8192)
     raw = unit * (4 * MB // len(unit)) + b"end\n\n"
     (tmp_path / "text.txt").write_bytes(raw)
     tracemalloc.start()
     try:
-        corpus = prepare_corpus(DataConfig(path=str(tmp_path / "text.txt")), cache)
+        corpus = prepare_corpus(DataConfig(path=str(tmp_path / "text.txt"), documents=documents), cache)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert corpus.parts[0].manifest.tokens == len(raw.lstrip(b"\n"))
+    assert corpus.parts[0].manifest.tokens == len(raw if documents == "file" else raw.lstrip(b"\n"))
     assert peak < MB
 
 
@@ -79,9 +80,9 @@ def resident_kb(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("packing", [True, False])
-def test_reading_keeps_neither_pages_nor_an_index(corpus_of, packing):
-    corpus = corpus_of(b"some words\n\n" * 500_000, isolate_documents=True)
+@pytest.mark.parametrize(("packing", "holdout"), [(True, "tail"), (False, "tail"), (False, "spread")])
+def test_reading_keeps_neither_pages_nor_an_index(corpus_of, packing, holdout):
+    corpus = corpus_of(b"some words\n\n" * 500_000, isolate_documents=True, holdout=holdout)
     tracemalloc.start()
     try:
         rows = Rows(corpus, split="train", seq_len=8, packing=packing)

@@ -1,17 +1,28 @@
+import dataclasses
 import gzip
+import io
 import json
 import random
 
 import pyarrow
+import pyarrow.csv
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import prepare_corpus, records, tokenize_here
-from raymoe.data.chunks import Job
 from tests.data import naive, samples
 
 TEXTS = ["One,\n  two. ", "\tThré 語\u2028🙂", "x"]
 CLEAN = samples.jsonl({"id": number, "text": text} for number, text in enumerate(TEXTS))
+
+
+def table(delimiter):
+    columns, sink = {"id": ['"1"', "2;", "3,"], "text": TEXTS}, io.BytesIO()
+    pyarrow.csv.write_csv(pyarrow.table(columns), sink, pyarrow.csv.WriteOptions(delimiter=delimiter))
+    return sink.getvalue()
+
+
+CSV = table(",").replace(b'"text"', b"text")
 FORMS = {
     "a.jsonl": CLEAN,
     "A.JSONL": CLEAN,
@@ -27,7 +38,12 @@ FORMS = {
     "a.json.GZ": gzip.compress(b"\xef\xbb\xbf" + CLEAN),
     "members.jsonl.gz": gzip.compress(CLEAN[:20]) + gzip.compress(CLEAN[20:]),
     "frames.jsonl.zst": samples.zstd(CLEAN[:20]) + samples.zstd(CLEAN[20:]),
-    "a.txt.gz": gzip.compress("\n\n".join(TEXTS).encode()),
+    "a.txt.gz": gzip.compress("".join(f"{text}\n\n" for text in TEXTS).encode()),
+    "a.csv": CSV,
+    "Excel.CSV": b"\xef\xbb\xbf" + CSV.replace(b"\n", b"\r\n").replace(b"text", b" Text"),
+    "semicolons.csv": table(";"),
+    "empty rows.csv": b"\n,\n" + CSV + b",\n\n",
+    "a.tsv.zst": samples.zstd(table("\t")),
     "a.Parquet": samples.parquet({"id": [[1], [2], []], "text": TEXTS}, row_group_size=2),
     "large.parquet": samples.parquet({"text": pyarrow.array(TEXTS, pyarrow.large_string())}),
     "dictionary.parquet": samples.parquet({"text": pyarrow.array(TEXTS).dictionary_encode()}),
@@ -36,7 +52,8 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_the_same_records_gives_the_same_documents(corpus_of, name):
-    assert samples.cached_documents(corpus_of(FORMS[name], name)) == [list(f"{text}\n\n".encode()) for text in TEXTS]
+    corpus = corpus_of(FORMS[name], name, documents="paragraph" if "txt" in name else "auto")
+    assert samples.cached_documents(corpus) == [list(f"{text}\n\n".encode()) for text in TEXTS]
 
 
 def test_a_record_is_one_document_whatever_it_holds(corpus_of):
@@ -44,10 +61,34 @@ def test_a_record_is_one_document_whatever_it_holds(corpus_of):
     assert samples.cached_documents(corpus) == [list(b" a\r\n\n\nb\0\n\n")]
 
 
-def test_pairs_are_the_same_from_parquet(corpus_of):
+def test_pairs_are_the_same_from_parquet_and_csv(corpus_of):
     table = samples.parquet({"answer": ["b", ""], "question": ["a", "c"]})
     lines = samples.pairs([("a", "b"), ("c", "")])
-    assert corpus_of(table, "a.parquet", **samples.PAIRS).digest == corpus_of(lines, "a.jsonl", **samples.PAIRS).digest
+    forms = {"a.parquet": table, "a.jsonl": lines, "a.csv": b"answer,question\nb,a\n,c"}
+    assert len({corpus_of(raw, name, **samples.PAIRS).digest for name, raw in forms.items()}) == 1
+
+
+def test_a_csv_row_is_a_document(corpus_of):
+    long = b"x" * 200_000
+    corpus = corpus_of(b'id,text\n1,"a, b"\n2,c\n3,' + long, "e.csv")
+    assert samples.cached_documents(corpus) == [list(text + b"\n\n") for text in (b"a, b", b"c", long)]
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (b"id,body\n1,a\n", "line 1: it must be the header, but has no column 'text'. Its columns are 'id', 'body'"),
+        (b"\ntext,text\na,b\n", "line 2: .*several columns 'text'"),
+        (b'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 values, but the header has 2"),
+        (b"id,text\n1,a\n2\n", "line 3: it has 1 values"),
+        (b'id,text\n1,"cut\nshort', "line 2: it is not CSV"),
+        (b'id,text\n1,"Hi," he said\n', "line 2: it is not CSV"),
+        (b"id,text\n1,a\n2,caf\xe9\n", "line 3 has the stray byte"),
+    ],
+)
+def test_a_bad_csv_file_is_reported_with_its_line_and_cause(corpus_of, raw, cause):
+    with pytest.raises(ConfigError, match=rf"a\.csv.*{cause}"):
+        corpus_of(raw, "a.csv")
 
 
 @pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress), (".zst", samples.zstd)])
@@ -113,27 +154,30 @@ def test_a_bad_parquet_file_is_reported_with_its_row_and_cause(corpus_of, monkey
 
 def in_spans_of(size):
     def spread(job):
-        spans = [part for span in job.spans for part in span.split(size)]
+        spans = [part for span in job.spans for part in span.split(size, job.documents)]
         assert len(spans) > 1
         for span in spans:
-            yield from tokenize_here(Job((span,), job.fields, job.tokenizer))
+            yield from tokenize_here(dataclasses.replace(job, spans=(span,)))
 
     return spread
 
 
 @pytest.mark.parametrize("size", [20, 200])
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.parquet"])
-def test_a_file_gives_the_same_cache_however_it_is_split(corpus_of, tmp_path, tokenizer_folders, name, size):
+@pytest.mark.parametrize("name", ["file.txt", "paragraph.txt", "line.txt", "a.jsonl", "a.parquet"])
+def test_a_file_gives_the_same_cache_however_it_is_split(
+    corpus_of, tmp_path, tokenizer_folders, monkeypatch, name, size
+):
+    monkeypatch.setattr("raymoe.data.spans.BLOCK", 199)
     texts, tokenizer = samples.sentences(40), tokenizer_folders["prefixed"]
     raw = {
-        "a.txt": naive.messy_text(random.Random(size), 600) + "\n\n\ufeffa mark that is text".encode(),
-        "a.jsonl": samples.jsonl({"text": text} for text in texts).replace(b"}\n", b"}\r\n\n"),
-        "a.parquet": samples.parquet({"text": texts}, row_group_size=7),
-    }[name]
-    whole, config = (
-        corpus_of(raw, name, tokenizer=tokenizer),
-        DataConfig(path=str(tmp_path / name), tokenizer=tokenizer),
-    )
+        "txt": naive.messy_text(random.Random(size), 600) + "\n\n\ufeffa mark that is text".encode(),
+        "jsonl": samples.jsonl({"text": text} for text in texts).replace(b"}\n", b"}\r\n\n"),
+        "parquet": samples.parquet({"text": texts}, row_group_size=7),
+    }[name.split(".")[1]]
+    if name == "file.txt":  # a cut needs a gap between words
+        raw = "\n\n\n".join(texts).replace("\n", "\r\n").encode()
+    keys = {"tokenizer": tokenizer, "documents": name.removesuffix(".txt") if "txt" in name else "auto"}
+    whole, config = corpus_of(raw, name, **keys), DataConfig(path=str(tmp_path / name), **keys)
     assert samples.cached(prepare_corpus(config, tmp_path / "split", spread=in_spans_of(size))) == samples.cached(whole)
 
 

@@ -1,10 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import prepare_corpus
+from raymoe.data import Rows, prepare_corpus
 from raymoe.data.sources import find_files
 from tests.data import samples
 
@@ -81,7 +82,10 @@ def test_the_default_corpus_is_the_standard_library():
 
 def test_the_end_of_a_file_ends_a_document():
     make("text/a", "text/b")
-    assert texts(path="text") == ["text/a", "text/b"]
+    Path("text/ab").write_text(" \n")
+    Path("text/c").touch()
+    corpus = prepare_corpus(DataConfig(path="text"), Path("cache"))
+    assert samples.cached_documents(corpus) == [list(b"text/a\n\n"), list(b"text/b")]
 
 
 @pytest.mark.parametrize(
@@ -129,20 +133,112 @@ def test_a_folder_of_two_kinds_is_refused(other):
         texts(path="set")
 
 
-def test_validation_files_are_never_trained_on_unawares(capsys):
-    make_records("set/train.jsonl", "set/val.jsonl")
-    assert texts(path="set") == ["set/train.jsonl", "set/val.jsonl"]
-    assert "training also reads set/val.jsonl" in capsys.readouterr().err
-    assert texts(path="set", validation="./set/val*") == ["set/train.jsonl"]
-    with pytest.raises(ConfigError, match=r"has no file that is not in data\.validation"):
-        texts(path="set/val.jsonl", validation="set")
+def splits(path="set", **keys):
+    """The files that are trained on, and those that are validated on whole. Each file holds its own name."""
+    corpus = prepare_corpus(DataConfig(path=path, **keys), Path("cache"), training=True)
+    return [
+        [name[4:] for part in parts for name in Path("cache", part.folder, "tokens.bin").read_text().split()]
+        for parts in (corpus.parts, corpus.validation)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "unread"),
+    [
+        ("train.jsonl", "test.jsonl", ""),
+        ("TRAIN.JSONL", "Dev.jsonl", "Test.jsonl all.jsonl"),
+        ("data/train-0-of-2-9f3a.jsonl data/train-1-of-2-c0de.jsonl", "data/validation-0-of-1-77ab.jsonl", ""),
+        ("train/a.jsonl train/test_cases.jsonl", "test/a.jsonl", ""),
+        ("de/c4-train.0.json en/c4-train.0.json", "de/c4-validation.0.json en/c4-validation.0.json", ""),
+        ("split=train/part-0.jsonl", "split=eval/part-0.jsonl", ""),
+        ("trainSet.jsonl", "test_hard.jsonl", ""),
+        ("web.jsonl", "valid.jsonl", "test.jsonl"),
+        ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw README.md prepare.py"),
+        ("train.txt", "val.txt", "input.txt"),
+        ("emma.txt the_night_train.txt", "test.txt", ""),
+        ("train/a.py train/test_a.py", "test/b.py", "README.md"),
+        ("test_foo.py train.py", "", ""),
+        ("model.py test.py train.py", "", ""),
+        ("setup.py test/a.py test/a.txt train/b.py", "", ""),
+        ("a_test_of_time.txt the_night_train.txt", "", ""),
+        ("dev_blogs.jsonl latest.jsonl", "", ""),
+        ("extra.jsonl train.jsonl", "", ""),
+        ("test-0.jsonl test-1.jsonl", "", ""),
+    ],
+)
+def test_a_folder_trains_on_its_training_split_alone(train, validation, unread):
+    for name in f"{train} {validation} {unread}".split():
+        (make_records if "json" in name.lower() else make)(f"set/{name}")
+    assert splits() == splits("set/**") == [train.split(), validation.split()]
+
+
+def test_a_validation_split_is_all_that_is_held_out_of_its_source(tmp_path):
+    Path("ids").mkdir()
+    for name, content in {"train.bin": b"t" * 41, "val.bin": b"vvv", "meta.pkl": b"", "input.txt": b"tv"}.items():
+        Path("ids", name).write_bytes(content)
+    Path("b.txt").write_text("b" * 40)
+    sources = [{"path": "ids", "bin_dtype": "uint8"}, {"path": "b.txt"}]
+    corpus = prepare_corpus(DataConfig(sources=sources, tokenizer="bytes"), Path("cache"), training=True)
+    for split, expected in (("train", b"t" * 40 + b"b" * 35), ("validation", b"vvbbb")):
+        rows = Rows(corpus, split=split, seq_len=5, packing=True)
+        batch = rows.take(range(len(rows)))
+        assert bytes(batch.targets[~batch.padding].tolist()) == expected
+
+
+def test_what_the_user_names_is_read_but_never_as_both_splits():
+    make_records("set/train.jsonl", "set/val.jsonl", "set/test.jsonl")
+    assert splits("set/test.jsonl") == [["test.jsonl"], []]
+    assert splits(validation="./set/test*") == [["train.jsonl"], ["test.jsonl"]]
+    assert splits(validation="set") == splits("set/train.jsonl", validation="set") == [["train.jsonl"], ["val.jsonl"]]
+    shutil.copy("set/val.jsonl", "copy.jsonl")
+    for path, keys, message in [
+        ("set/val.jsonl", {"validation": "set/val.jsonl"}, r"has no file that is not in data\.validation"),
+        ("set/val.jsonl", {"validation": "set"}, r"has no file that is not in data\.validation"),
+        ("copy.jsonl", {"validation": "set"}, r"has the same tokens as data\.validation"),
+        ("set/[vt][ae]*", {}, "has only held-out splits"),
+        (None, {"sources": [{"path": "set"}, {"path": "set/val.jsonl"}]}, r"sources\[1\] would train on set/val"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            splits(path, **keys)
+
+
+@pytest.mark.parametrize("path", ["table", "table/data", "table/**/*.parquet"])
+@pytest.mark.parametrize(
+    ("kind", "log"),
+    [("Delta", "_delta_log/0.json"), ("Hudi", ".hoodie/hoodie.properties"), ("Iceberg", "metadata/v1.metadata.json")],
+)
+def test_a_table_whose_log_says_which_files_are_live_is_refused(path, kind, log):
+    make(f"table/{log}", "table/data/a.parquet")
+    Path("table/data/a.parquet").write_bytes(samples.parquet({"text": ["row"]}))
+    with pytest.raises(ConfigError, match=f"table is a table in {kind} format"):
+        texts(path=path)
+    assert texts(path="table/data/a.parquet") == ["row"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.HTML", "<p>hi</p>", "is markup"),
+        ("part-00000", '{"text": "hi"}\n{"text": "ho"}', r"holds JSON records, but is not named \.jsonl"),
+        ("a.pdf", "%PDF-1.4", r"is a \.pdf file.*Extract its text"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9", "pointer of Git LFS"),
+    ],
+)
+def test_what_only_looks_like_text_is_refused(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        texts(path=name)
+    assert name in ("a.pdf", "a.txt") or texts(path=name, documents="file") == [content]
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"path": "a.csv", "field": "body"}, r"a\.csv has no fields, so it has no body"),
-        ({"path": "a.csv", **samples.PAIRS}, r"a\.csv has no fields, so it has no question and answer"),
+        ({"path": "a.txt", "field": "body"}, r"a\.txt has no fields, so it has no body"),
+        ({"path": "a.txt", **samples.PAIRS}, r"a\.txt has no fields, so it has no question and answer"),
+        ({"path": "a.jsonl", "documents": "line"}, r"data\.documents=line has no effect"),
+        ({"path": "a.txt", "validation": "a.jsonl", "holdout": "tail"}, "holdout=tail has no"),
+        ({"path": "a.jsonl", "too_long": "drop"}, r"data\.too_long=drop has no effect"),
         ({"path": "a.parquet.gz"}, "compressed as a whole"),
         ({"path": "a.jsonl.XZ"}, r"is a \.xz file, which raymoe does not read\. Unpack"),
         ({"path": "a.tar.gz"}, r"is a \.tar file"),
@@ -152,18 +248,18 @@ def test_validation_files_are_never_trained_on_unawares(capsys):
         ({"prompt_field": "question"}, r"data\.prompt_field and response_field go together"),
         ({"prompt_field": "a", "response_field": "a"}, "are both a"),
         ({"field": "body", **samples.PAIRS}, r"data\.field=body is not read"),
-        ({"path": "a.csv", "sources": [{"path": "a.csv"}]}, "both set"),
+        ({"path": "a.txt", "sources": [{"path": "a.txt"}]}, "both set"),
         ({"sources": []}, "no entry with a weight"),
-        ({"sources": [{"path": "a.csv", "weight": 0}]}, "no entry with a weight"),
-        ({"sources": [{"path": "a.csv"}] * 1001}, "more than 1000 entries"),
-        ({"sources": ["a.csv"]}, r"data\.sources\[0\] must be a mapping with a path"),
-        ({"sources": [{"path": "a.csv", "wieght": 2}]}, r"sources\[0\]: Unknown key wieght\. Did you mean weight"),
-        ({"sources": [{"path": "a.csv", "weight": -1}]}, r"sources\[0\]: weight=-1 must be at least 0"),
-        ({"sources": [{"path": "a.csv"}, {"path": "gone"}]}, r"data\.sources\[1\]=gone matches no file"),
+        ({"sources": [{"path": "a.txt", "weight": 0}]}, "no entry with a weight"),
+        ({"sources": [{"path": "a.txt"}] * 1001}, "more than 1000 entries"),
+        ({"sources": ["a.txt"]}, r"data\.sources\[0\] must be a mapping with a path"),
+        ({"sources": [{"path": "a.txt", "wieght": 2}]}, r"sources\[0\]: Unknown key wieght\. Did you mean weight"),
+        ({"sources": [{"path": "a.txt", "weight": -1}]}, r"sources\[0\]: weight=-1 must be at least 0"),
+        ({"sources": [{"path": "a.txt"}, {"path": "gone"}]}, r"data\.sources\[1\]=gone matches no file"),
     ],
 )
 def test_keys_that_cannot_be_meant_are_refused_before_anything_is_read(keys, message):
-    make("a.csv", "a.parquet.gz", "a.jsonl.XZ", "a.tar.gz", "a.arrow")
+    make("a.txt", "a.jsonl", "a.parquet.gz", "a.jsonl.XZ", "a.tar.gz", "a.arrow")
     with pytest.raises(ConfigError, match=message):
         texts(**keys)
     assert not Path("cache").exists()

@@ -34,9 +34,35 @@ def test_streaming_gives_the_naive_documents_wherever_chunks_end(tmp_path, monke
     ids=["bom", "crlf", "cr", "more blank lines", "no last newline"],
 )
 def test_how_a_file_was_saved_does_not_change_the_cache(corpus_of, saved):
-    corpus = corpus_of(saved)
+    corpus = corpus_of(saved, documents="paragraph")
     assert b"".join(map(bytes, samples.cached_documents(corpus))) == CLEAN
-    assert corpus.digest == corpus_of(CLEAN).digest
+    assert corpus.digest == corpus_of(CLEAN, documents="paragraph").digest
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 1000])
+def test_a_file_is_one_document_as_it_was_written(corpus_of, monkeypatch, chunk):
+    monkeypatch.setattr(text, "CHUNK", chunk)
+    for clean in (b"a\n\n\n\nb\n", "\n \n\t語 \n \n".encode(), b"no last newline"):
+        for saved in (clean, b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n")):
+            assert samples.cached_documents(corpus_of(saved)) == [list(clean)]
+
+
+def test_each_line_with_text_may_be_a_document(corpus_of):
+    corpus = corpus_of(b"a b\r\n \n\n  c\nd", documents="line")
+    assert samples.cached_documents(corpus) == [list(b"a b\n\n"), list(b"  c\n\n"), list(b"d\n\n")]
+
+
+def test_auto_takes_paragraphs_only_where_rows_need_documents_and_no_eos_ends_them(corpus_of, tokenizer_folders):
+    with_eos = {"tokenizer": tokenizer_folders["byte-level"]}
+    for keys, expected in [
+        ({}, "file"),
+        ({"packing": False}, "paragraph"),
+        ({"isolate_documents": True}, "paragraph"),
+        ({"packing": False, **with_eos}, "file"),
+    ]:
+        corpus = corpus_of(CLEAN, **keys)
+        assert corpus.resolved_keys() == {"data.documents": expected, "data.holdout": "tail", "data.too_long": "auto"}
+        assert len(samples.cached_documents(corpus)) == (1 if expected == "file" else 2)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import functools
 import json
 import pickle
 import random
@@ -19,15 +20,24 @@ def folder(tokenizer_folders, tmp_path):
     return shutil.copytree(tokenizer_folders["byte-level"], tmp_path / "tokenizer")
 
 
-@pytest.mark.parametrize("piece", [120, 8192])
+@pytest.mark.parametrize("piece", [200, 8192])
 @pytest.mark.parametrize("kind", samples.TOKENIZERS)
 def test_documents_have_the_ids_of_transformers_and_one_eos(corpus_of, tokenizer_folders, monkeypatch, kind, piece):
     for module, name, value in [(pieces, "PIECE", piece), (chunks, "BATCH", 500), (text, "CHUNK", 37)]:
         monkeypatch.setattr(module, name, value)
     texts, theirs = samples.sentences(30, seed=1, longest=200), AutoTokenizer.from_pretrained(tokenizer_folders[kind])
     expected = [theirs(each).input_ids + [EOS] * (kind != "unigram") for each in texts]
-    for name, raw in [("a.txt", "\n\n".join(texts).encode()), ("a.jsonl", samples.jsonl({"text": t} for t in texts))]:
-        assert samples.cached_documents(corpus_of(raw, name, tokenizer=tokenizer_folders[kind])) == expected
+    ids_of, whole = functools.partial(corpus_of, tokenizer=tokenizer_folders[kind]), "\n\n".join(texts) + "\n"
+    assert samples.cached_documents(ids_of(samples.jsonl({"text": each} for each in texts), "a.jsonl")) == expected
+    assert samples.cached_documents(ids_of(whole.encode(), documents="paragraph")) == expected
+    assert samples.cached_documents(ids_of(whole.encode())) == [theirs(whole).input_ids + [EOS] * (kind != "unigram")]
+
+
+@pytest.mark.parametrize(("text", "added"), [("hi</s>\n", []), ("hi</s> \n\n", []), ("hi</s>\nho", [EOS])])
+def test_an_eos_that_ends_the_text_is_not_added_again(corpus_of, folder, text, added):
+    expected = AutoTokenizer.from_pretrained(folder)(text).input_ids + added
+    for name, raw in [("a.txt", text.encode()), ("a.jsonl", samples.jsonl([{"text": text}]))]:
+        assert samples.cached_documents(corpus_of(raw, name, tokenizer=str(folder), special_tokens=True)) == [expected]
 
 
 def test_a_cut_inside_a_token_loses_no_text(corpus_of, folder, monkeypatch):
@@ -66,8 +76,9 @@ def test_a_template_has_the_ids_of_transformers_when_asked_and_a_notice_when_not
 ):
     name, (prompt, response) = tokenizer_folders[kind], ("<s>the ship</s><s>", "sails north</s>")
     raw, theirs = samples.pairs([(prompt, response)]), AutoTokenizer.from_pretrained(name)
-    corpus_of(raw, "a.jsonl", tokenizer=name, **samples.PAIRS)
-    assert "set data.special_tokens=true" in capsys.readouterr().err
+    for _ in ("built", "cached"):
+        corpus_of(raw, "a.jsonl", tokenizer=name, **samples.PAIRS)
+        assert "set data.special_tokens=true" in capsys.readouterr().err
     corpus = corpus_of(raw, "a.jsonl", tokenizer=name, special_tokens=True, **samples.PAIRS)
     assert samples.cached_documents(corpus) == [theirs(prompt + response, add_special_tokens=False).input_ids]
     assert capsys.readouterr().err == ""
@@ -107,7 +118,7 @@ def test_added_tokens_count_and_ids_past_16_bits_are_kept(corpus_of, folder):
 
 def test_eos_may_come_from_the_models_config_and_without_one_a_blank_line_ends_a_document(corpus_of, folder):
     (folder / "tokenizer_config.json").unlink()
-    (ids,) = samples.cached_documents(corpus_of(b"the ship", tokenizer=str(folder)))
+    (ids,) = samples.cached_documents(corpus_of(b'{"text": "the ship"}', "a.jsonl", tokenizer=str(folder)))
     assert load_tokenizer(str(folder)).decode(ids) == "the ship\n\n"
     (folder / "config.json").write_text(json.dumps({"eos_token_id": [EOS, 1]}))
     assert samples.cached_documents(corpus_of(b"the ship", tokenizer=str(folder)))[0][-1] == EOS

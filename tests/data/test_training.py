@@ -78,7 +78,7 @@ def test_any_layout_gives_the_references_gradients_and_the_same_losses(workers, 
     keys = mix | {"model.moe.capacity_factor": 0.75}
     trainer = trainer_for(keys)
     (batch,) = trainer.micro_batches(1)
-    assert (batch.unscored | batch.padding).all(1).any() and batch.documents.any() and batch.padding.any()
+    assert not (batch.unscored | batch.padding).all(1).any() and batch.documents.any() and batch.padding.any()
     inputs, targets, padding, *marks = map(torch.from_numpy, vars(batch).values())
     weights = dict(trainer.model.named_parameters())
     loss, aux_loss = reference_losses(weights, trainer.config.model, inputs, targets, padding, (), *marks)

@@ -44,18 +44,23 @@ class DataConfig(Section):
     prefix: ClassVar[str] = "data."
 
     path: str | None = key(
-        None, "A file, folder or glob of text, JSONL, Parquet or `.bin` tokens. `null` is Python's standard library."
+        None,
+        "A file, folder or glob of text, JSONL, Parquet, CSV or `.bin` tokens. `null` is Python's standard library.",
     )
     sources: list[Any] | None = key(
         None,
         "Several sources, in place of `path`, as in `[{path: a.jsonl, weight: 3}, {path: b.txt}]`. An entry may also"
         " set `field`, `prompt_field`, `response_field` and `bin_dtype`.",
     )
-    validation: str | None = key(None, "A file, folder or glob to validate on. `null` holds out the last tenth.")
-    field: str = key("text", "The JSONL field or Parquet column that holds the text.")
+    validation: str | None = key(
+        None, "A file, folder or glob to validate on. `null` is a source's own held-out split, or else a tenth of it."
+    )
+    field: str = key("text", "The JSONL field, or the Parquet or CSV column, that holds the text.")
     prompt_field: str | None = key(None, "With `response_field`, reads pairs. The prompt is seen but not learned.")
     response_field: str | None = key(None, "The field of a pair that is learned.")
-    bin_dtype: str | None = key(None, "The integer type of `.bin` files, little-endian.", choices=BIN_DTYPES)
+    bin_dtype: str | None = key(
+        None, "The integer type of `.bin` files, little-endian. Megatron's `.idx` says it.", choices=BIN_DTYPES
+    )
     packing: bool = key(True, "`true` packs documents end to end. `false` gives one padded document per row.")
     isolate_documents: bool = key(False, "Keeps attention, and the scored targets, within each packed document.")
     cache: str | None = key(
@@ -68,8 +73,29 @@ class DataConfig(Section):
     special_tokens: bool = key(
         False, "Text that spells a special token, as a chat template does, becomes that token. `false` keeps it text."
     )
-    documents: str = auto_key(AUTO, "What a document is in plain text.", choices=(AUTO, "file", "paragraph", "line"))
-    holdout: str = auto_key(AUTO, "Which tenth is held out, without `validation`.", choices=(AUTO, "tail", "spread"))
+    documents: str = auto_key(
+        AUTO,
+        "What a document is in plain text. `auto` is `file`, or `paragraph` where rows need documents and the tokenizer"
+        " has no EOS.",
+        choices=(AUTO, "file", "paragraph", "line"),
+    )
+    holdout: str = auto_key(
+        AUTO,
+        "Which tenth of a source is held out, where it has no validation set. `auto` is `spread`, or `tail` for one"
+        " file of text or of flat ids.",
+        choices=(AUTO, "tail", "spread"),
+    )
+    too_long: str = auto_key(
+        AUTO,
+        "For a pair that is longer than a row. `cut`, as `auto`, keeps the prompt's end and the response's start."
+        " `split` goes on in further rows, which do not see the prompt.",
+        choices=(AUTO, "cut", "drop", "split"),
+    )
+
+    @property
+    def needs_documents(self) -> bool:
+        """Whether the rows depend on where documents end."""
+        return self.isolate_documents or not self.packing
 
     def named_sources(self) -> dict[str, Source]:
         """All that is read, by the key that names it in messages. Validation comes first."""

@@ -3,7 +3,7 @@
 from raymoe.data.chunks import Spread, tokenize_here
 from raymoe.data.corpus import Corpus
 from raymoe.data.order import training_order, validation_order
-from raymoe.data.prepare import prepare_corpus
+from raymoe.data.prepare import Stored, prepare_corpus
 from raymoe.data.rows import Batch, Rows
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Corpus",
     "Rows",
     "Spread",
+    "Stored",
     "prepare_corpus",
     "tokenize_here",
     "training_order",

@@ -13,7 +13,8 @@ import numpy as np
 
 from raymoe.config import ConfigError
 from raymoe.data.chunks import Chunk
-from raymoe.data.corpus import ENDS, MANIFEST, POSITION, RESPONSES, TOKENS, Manifest
+from raymoe.data.content import Stamps, digest_of
+from raymoe.data.corpus import ENDS, MANIFEST, POSITION, READER, RESPONSES, TOKENS, Manifest, Part, file_digest
 from raymoe.data.progress import Progress
 
 STAGING = ".raymoe-building-"
@@ -66,9 +67,32 @@ def write_chunks(
             progress.advance(chunk.size)
             os.utime(folder)
     text, ends, responses = (digest.hexdigest() for digest in digests.values())
-    manifest = Manifest(dtype.name, tokens, documents, largest, text, ends, responses if RESPONSES in streams else None)
+    pairs = responses if RESPONSES in streams else None
+    manifest = Manifest(dtype.name, tokens, documents, largest, text, ends, pairs, READER)
     manifest.write(folder)
     return manifest
+
+
+def check_unaltered(part: Part, root: Path, *, shards: bool = False) -> None:
+    """Reads the part's files, and on request its `.bin` shards, unless they are large and untouched since a check."""
+    Manifest.read(root / part.folder)
+    part.check(root)
+    sources = [Path(file) for file, _ in part.shards if shards]
+    stamps = _stamps(part, root, sources)
+    if stamps.recall() != digest_of(part.files()):
+        part.check(root, contents=True)
+        if sources and file_digest(*sources) != part.manifest.tokens_digest:
+            raise ConfigError(f"{part.key}: its .bin files have changed.")
+        stamps.note(digest_of(part.files()))
+
+
+def remember_unaltered(part: Part, root: Path) -> None:
+    """For files that have just been written."""
+    _stamps(part, root, []).note(digest_of(part.files()))
+
+
+def _stamps(part: Part, root: Path, more: list[Path]) -> Stamps:
+    return Stamps("data.cache", [*(root / part.folder / name for name in part.files()), *more], root)
 
 
 def _remove_abandoned(folder: Path) -> None:

@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raymoe.data.formats import JSONL, TEXT, format_of
-from raymoe.data.pieces import Piece, record_pieces, text_pieces
-from raymoe.data.records import read_jsonl, read_parquet
+from raymoe.data.formats import CSV, JSONL, PARQUET, TEXT, format_of
+from raymoe.data.pieces import CONTEXT, Piece, file_pieces, record_pieces, text_pieces
+from raymoe.data.records import read_csv, read_jsonl, read_parquet
 from raymoe.data.spans import Span, Tally
-from raymoe.data.text import read_text
+from raymoe.data.text import read_text, read_whole
 from raymoe.data.tokenizer import ByteTokenizer, Tokenizer
 
 BATCH = 1 << 19  # characters that the tokenizer's threads share
 PIECE_COST = 64  # what a piece weighs beside its text, in characters
 AHEAD = 2  # batches that are encoded while the next is read
+READERS = {JSONL: read_jsonl, PARQUET: read_parquet, CSV: read_csv}
 NONE = np.zeros(0, np.int64)
 
 
 class Chunk(NamedTuple):
-    """It may begin and end inside a document. Positions count from its first token."""
+    """It may begin and end inside a document. Positions count from its first token, and may lie past its last."""
 
     tokens: np.ndarray
     ends: np.ndarray  # just past the last token of each document that ends here
@@ -39,6 +40,7 @@ class Job:
     spans: tuple[Span, ...]
     fields: tuple[str, ...]
     tokenizer: Tokenizer
+    documents: str | None  # what one is in plain text
 
     @property
     def size(self) -> int:
@@ -56,11 +58,11 @@ def tokenize_here(job: Job) -> Iterator[Chunk]:
     """On all of this machine's cores: `tokenizers` has its own threads."""
     tally = Tally()
     if isinstance(job.tokenizer, ByteTokenizer) and format_of(job.spans[0].file) == TEXT:
-        yield from _text_as_bytes(job, tally)
+        yield from (_files_as_bytes if job.documents == "file" else _text_as_bytes)(job, tally)
         return
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(AHEAD) as pool:
-        for batch in _batches(piece for span in job.spans for piece in _pieces(span, job.fields, tally)):
+        for batch in _batches(piece for span in job.spans for piece in _pieces(job, span, tally)):
             pending.append(pool.submit(_encode, job, batch, tally.take()))
             if len(pending) > AHEAD:
                 yield pending.popleft().result()
@@ -68,25 +70,40 @@ def tokenize_here(job: Job) -> Iterator[Chunk]:
 
 
 def special_at_the_start(job: Job) -> str | None:
-    """A special token that the first document spells. A template is in every one."""
-    first = next(_pieces(job.spans[0], job.fields, Tally()), None)
+    """A special token that the first document spells, and that stays text. A template is in every one."""
+    if job.tokenizer.matches_specials or isinstance(job.tokenizer, ByteTokenizer):
+        return None
+    first = next(_pieces(job, job.spans[0], Tally()), None)
     return job.tokenizer.special_in(first.text) if first else None
+
+
+def _files_as_bytes(job: Job, tally: Tally) -> Iterator[Chunk]:
+    for span in job.spans:
+        text = None
+        for text in read_whole(span, tally):
+            yield Chunk(np.frombuffer(text.encode(), np.uint8), NONE, NONE, tally.take())
+        if text is not None and span.closes:
+            closing = np.array([] if span.last else job.tokenizer.closing, np.uint8)
+            yield Chunk(closing, np.array([len(closing)]), NONE, 0)
 
 
 def _text_as_bytes(job: Job, tally: Tally) -> Iterator[Chunk]:
     """The text already is the tokens, so no work need be done for each document."""
     last = b" "
-    for part in itertools.chain.from_iterable(read_text(span, tally) for span in job.spans):
+    for part in itertools.chain.from_iterable(read_text(span, tally, job.documents == "line") for span in job.spans):
         joined = np.frombuffer(last + part, np.uint8)  # a document's two newlines may lie in two parts
         newline = joined == ord("\n")
         yield Chunk(joined[1:], np.flatnonzero(newline[:-1] & newline[1:]) + 1, NONE, tally.take())
         last = part[-1:] or last
 
 
-def _pieces(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[Piece]:
-    if (kind := format_of(span.file)) == TEXT:
-        return text_pieces(read_text(span, tally))
-    return record_pieces((read_jsonl if kind == JSONL else read_parquet)(span, fields, tally))
+def _pieces(job: Job, span: Span, tally: Tally) -> Iterator[Piece]:
+    if (kind := format_of(span.file)) != TEXT:
+        return record_pieces(READERS[kind](span, job.fields, tally))
+    if job.documents != "file":
+        return text_pieces(read_text(span, tally, job.documents == "line"))
+    whole = Piece(span.text_before(CONTEXT), "", opens=not span.start, closes=span.closes, last=span.last)
+    return file_pieces(whole, read_whole(span, tally))
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -116,7 +133,8 @@ def _encode(job: Job, pieces: list[Piece], size: int) -> Chunk:
             responses.append(len(tokens))
         tokens += array.array(tokens.typecode, ids)
         if piece.closes:
-            tokens.extend(tokenizer.closing_for(ids))
+            if not piece.last or tokenizer.eos is not None:  # a blank line only separates
+                tokens.extend(tokenizer.closing_for(ids))
             ends.append(len(tokens))
     return Chunk(np.asarray(tokens), np.array(ends, np.int64), np.array(responses, np.int64), size)
 

@@ -20,32 +20,28 @@ READERS = 8
 SEEN = "seen"
 
 
-class Content:
-    """The files as they are now."""
+class Stamps:
+    """Files' sizes and times. For large files, a note in the cache holds the digest that they had with these."""
 
     def __init__(self, key: str, files: list[Path], cache: Path) -> None:
         self._key, self._files = key, [file.absolute() for file in files]
         self._stamps = self._stamp()
-        self.spans = tuple(Span(key, file, 0, stamp[1]) for file, stamp in zip(self._files, self._stamps, strict=True))
-        self.size = sum(span.stop for span in self.spans)
-        self.is_large = self.size >= LARGE
+        self.size = sum(stamp[1] for stamp in self._stamps)
         self._note = cache / SEEN / digest_of(self._stamps)[:32]
-        self._noted = self._recall()
-        self.digest = self._noted or self._read()
 
     def confirm(self) -> None:
         if self._stamp() != self._stamps:
             raise ConfigError(f"{self._key}: the corpus changed while it was read. Try again once it is fully written.")
 
-    def remember(self) -> None:
-        if self.is_large and not self._noted:
+    def note(self, digest: str) -> None:
+        if self.size >= LARGE and self.recall() != digest:
             with contextlib.suppress(OSError):  # a cache may be read-only
                 self._note.parent.mkdir(exist_ok=True)
-                self._note.write_text(self.digest)
+                self._note.write_text(digest)
 
-    def _recall(self) -> str | None:
+    def recall(self) -> str | None:
         with contextlib.suppress(OSError, ValueError):
-            if self.is_large and len(bytes.fromhex(digest := self._note.read_text())) == 32:
+            if self.size >= LARGE and len(bytes.fromhex(digest := self._note.read_text())) == 32:
                 return digest
         return None
 
@@ -56,6 +52,20 @@ class Content:
             raise unreadable(self._key, error.filename, error.strerror) from error
         # Tools set the time of modification back, but none can set the time of change.
         return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found]
+
+
+class Content(Stamps):
+    """A source's files as they are now."""
+
+    def __init__(self, key: str, files: list[Path], cache: Path) -> None:
+        super().__init__(key, files, cache)
+        sizes = {file: stamp[1] for file, stamp in zip(self._files, self._stamps, strict=True)}
+        last = next((file for file in reversed(sizes) if sizes[file]), None)
+        self.spans = tuple(Span(key, file, 0, size, last=file == last) for file, size in sizes.items())
+        self.digest = self.recall() or self._read()
+
+    def remember(self) -> None:
+        self.note(self.digest)
 
     def _read(self) -> str:
         lock, ended = threading.Lock(), threading.Event()

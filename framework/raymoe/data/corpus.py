@@ -10,8 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from raymoe.config import ConfigError
+from raymoe.migrations import encode_stored, read_stored
+from raymoe.storage import Place
 
-FORMAT = 1
+READER = 2  # it goes up whenever the same files and keys come to give other tokens
 MANIFEST, TOKENS, ENDS, RESPONSES = "manifest.json", "tokens.bin", "ends.bin", "responses.bin"
 POSITION = np.dtype("<i8")
 
@@ -29,20 +31,19 @@ class Manifest:
     tokens_digest: str  # SHA-256, as are the others
     ends_digest: str
     responses_digest: str | None  # only pairs have that file
+    reader: int
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            fields = json.loads((folder / MANIFEST).read_bytes())
-            _check_format(fields.pop("format"), f"data.cache: {folder}")
-            return cls(**fields)
-        except ConfigError:
-            raise
+            return cls(**read_stored(Place(folder / MANIFEST), "tokens"))
+        except ConfigError as error:
+            raise ConfigError(f"data.cache: {error} Or use another data.cache.") from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise _broken(folder, error) from error
 
     def write(self, folder: Path) -> None:
-        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **vars(self)}, indent=2) + "\n")
+        (folder / MANIFEST).write_bytes(encode_stored("tokens", vars(self)))
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,16 @@ class Part:
 
     key: str  # the config key that names it
     folder: str  # relative to the corpus's root
+    origin: str  # a digest of the files' content, and of the fields, type and tokenizer that they were read with
     manifest: Manifest
-    shards: tuple[tuple[str, int], ...] = ()  # the user's `.bin` files and their tokens, in place of TOKENS
+    shards: tuple[tuple[str, int], ...]  # the user's `.bin` files and their tokens, in place of TOKENS
+    indexed: bool  # an index gave the shards' documents
+    holdout: str | None  # which tenth of it is held out, if any
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is ids alone, whose documents are known only as far as the rows need them."""
+        return bool(self.shards) and not self.indexed
 
     @property
     def dtype(self) -> np.dtype:
@@ -95,19 +104,27 @@ class Corpus:
     root: Path
     parts: tuple[Part, ...]
     weights: tuple[int, ...]  # with no common factor
-    validation: Part | None  # without one, each part's last tenth is held out
+    validation: tuple[Part, ...]  # held out whole, beside the parts' own tenths
     isolate_documents: bool
+    documents: str  # these three as `resolved_keys` gives them
+    holdout: str
+    too_long: str
+
+    def resolved_keys(self) -> dict[str, str]:
+        """What the `auto` keys came to. One stays `auto` where the sources differ, or where it has no bearing."""
+        return {"data.documents": self.documents, "data.holdout": self.holdout, "data.too_long": self.too_long}
 
     @property
     def all_parts(self) -> tuple[Part, ...]:
-        return (*self.parts, self.validation) if self.validation else self.parts
+        return (*self.parts, *self.validation)
 
     @property
     def digest(self) -> str:
-        """Of the tokens and their mix. It does not depend on the files' names, or on how they were saved."""
+        """Of the tokens, their splits and their mix. Neither the files' names nor how they were saved count."""
         manifests = [part.manifest for part in self.all_parts]
         tokens = [(each.dtype, each.tokens_digest, each.ends_digest, each.responses_digest) for each in manifests]
-        return hashlib.sha256(json.dumps([tokens, self.weights, self.isolate_documents]).encode()).hexdigest()
+        rules = [[part.holdout for part in self.parts], self.weights, self.isolate_documents, self.too_long]
+        return hashlib.sha256(json.dumps([tokens, *rules]).encode()).hexdigest()
 
     def files(self) -> list[str]:
         """The cache's files, relative to `root`. A copy that is made in this order never looks whole too soon."""
@@ -125,7 +142,7 @@ class Corpus:
     def record(self) -> dict[str, Any]:
         """All but the root, as JSON's types."""
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "root"}
-        return json.loads(json.dumps({"format": FORMAT, **fields}))
+        return json.loads(json.dumps(fields))
 
     @classmethod
     def from_record(cls, record: dict[str, Any], root: Path) -> Self:
@@ -133,24 +150,14 @@ class Corpus:
             if not fields["folder"].isalnum():
                 raise ValueError(f"{fields['folder']!r} is not the name of a cache folder")
             shards = tuple((file, tokens) for file, tokens in fields["shards"])
-            return Part(fields["key"], fields["folder"], Manifest(**fields["manifest"]), shards)
+            return dataclasses.replace(Part(**fields), manifest=Manifest(**fields["manifest"]), shards=shards)
 
         try:
-            _check_format(record["format"], "The run's token cache")
-            parts, validation = tuple(map(part, record["parts"])), record["validation"] and part(record["validation"])
-            return cls(Path(root), parts, tuple(record["weights"]), validation, record["isolate_documents"])
-        except ConfigError:
-            raise
+            parts, validation = (tuple(map(part, record[name])) for name in ("parts", "validation"))
+            corpus = cls(Path(root), **record)
+            return dataclasses.replace(corpus, parts=parts, weights=tuple(record["weights"]), validation=validation)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(f"The run's record of its token cache is damaged ({error!r}).") from error
-
-
-def _check_format(version: int, what: str) -> None:
-    if version > FORMAT:
-        raise ConfigError(
-            f"{what} has format {version}, but this raymoe reads format {FORMAT}."
-            " Upgrade raymoe, or use another data.cache."
-        )
 
 
 def _broken(folder: Path, cause: Exception) -> BrokenCacheError:
@@ -160,6 +167,10 @@ def _broken(folder: Path, cause: Exception) -> BrokenCacheError:
     )
 
 
-def file_digest(file: Path) -> str:
-    with open(file, "rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+def file_digest(*files: Path) -> str:
+    """Of their bytes, end to end."""
+    digest = hashlib.sha256()
+    for file in files:
+        with open(file, "rb") as stream:
+            hashlib.file_digest(stream, lambda: digest)
+    return digest.hexdigest()

@@ -19,6 +19,7 @@ class Piece(NamedTuple):
     opens: bool = False  # a document
     responds: bool = False  # opens the response of a pair
     closes: bool = False
+    last: bool = False  # in the last file of a source
 
 
 def record_pieces(records: Iterable[list[str]]) -> Iterator[Piece]:
@@ -41,6 +42,15 @@ def text_pieces(parts: Iterable[bytes]) -> Iterator[Piece]:
             yield (yield from _shorten(piece, PIECE)) if len(text) > PIECE else piece
             rest = Piece("", "", opens=True)
         rest = yield from _shorten(rest._replace(text=last), PIECE + 1)  # a last newline may be half of the end
+
+
+def file_pieces(whole: Piece, parts: Iterable[str]) -> Iterator[Piece]:
+    """The pieces of `whole`, whose text comes in `parts`. With no part there is no piece."""
+    rest, part = whole, None
+    for part in parts:
+        rest = yield from _shorten(rest._replace(text=rest.text + part), PIECE)
+    if part is not None:
+        yield rest._replace(last=whole.last)
 
 
 def _shorten(piece: Piece, longest: int) -> Generator[Piece, None, Piece]:

@@ -3,28 +3,40 @@
 import contextlib
 import dataclasses
 import math
-import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from raymoe.config import ConfigError
-from raymoe.config.data import DataConfig, Source
-from raymoe.data.cache import building, write_chunks
+from raymoe.config.data import DataConfig
+from raymoe.config.keys import AUTO
+from raymoe.data.cache import building, check_unaltered, remember_unaltered, write_chunks
 from raymoe.data.chunks import Job, Spread, special_at_the_start, tokenize_here
 from raymoe.data.content import Content, digest_of
-from raymoe.data.corpus import ENDS, RESPONSES, TOKENS, BrokenCacheError, Corpus, Manifest, Part
-from raymoe.data.flat import scan_flat
-from raymoe.data.formats import BIN, JSONL, PARQUET, TEXT, data_files, format_of, warn_of_held_out
+from raymoe.data.corpus import ENDS, READER, RESPONSES, TOKENS, BrokenCacheError, Corpus, Manifest, Part
+from raymoe.data.flat import scan_flat, scan_indexed
+from raymoe.data.formats import BIN, RECORDS, TEXT
+from raymoe.data.listing import Listed, list_sources
 from raymoe.data.progress import Progress, tell
-from raymoe.data.sources import find_files
-from raymoe.data.tokenizer import load_tokenizer
+from raymoe.data.tokenizer import Tokenizer, load_tokenizer
 
-VALIDATION = "data.validation"
 _ONE_AT_A_TIME = threading.RLock()  # so that the trials of a sweep tokenise once
+_BEARS_ON = {
+    "data.documents": "plain text, and no source is that",
+    "data.holdout": "a source that has no validation set, and each has one",
+    "data.too_long": "pairs, and no source has them",
+}
+
+
+class Stored(NamedTuple):
+    """What a run that resumes has read so far."""
+
+    corpus: Corpus
+    config: DataConfig
 
 
 def prepare_corpus(
@@ -35,69 +47,155 @@ def prepare_corpus(
     vocab: int | None = None,
     spread: Spread | None = None,
     fetch: Callable[[str], None] = lambda folder: None,
+    stored: Stored | None = None,
+    tokenizer: Tokenizer | None = None,
+    inherited: Collection[str] = (),
+    training: bool = False,
 ) -> Corpus:
     """Tokenises each source into a subfolder of `cache`, unless it is there. Ids must be below `vocab`.
 
     `check` may refuse the corpus by raising. Sources before the last are then kept, as they may have taken hours.
     `fetch` gets each subfolder's name before it is looked for, and may fill it from a cache elsewhere.
+    With `stored`, the result has the same tokens and rows, or is refused. `tokenizer` stands in for the config's.
+    A key that cannot take effect is refused, unless it is `inherited` from another run.
+    Only for `training` is it a fault that `data.validation` is a source too.
     """
-    cache, sources = Path(cache).absolute(), config.named_sources()
-    files = _files(sources, cache)
-    if config.tokenizer is None:
-        _refuse_text_beside_ids(sources, files)
-    builder = _Builder(config, cache, vocab, spread or tokenize_here, fetch)
-    weights = _whole_numbers(source.weight for key, source in sources.items() if key != VALIDATION)
-    parts: dict[str, Part] = {}
-
-    def corpus_of(parts: dict[str, Part]) -> Corpus:
-        training = tuple(part for key, part in parts.items() if key != VALIDATION)
-        return Corpus(cache, training, weights, parts.get(VALIDATION), config.isolate_documents)
-
-    def accept(part: Part) -> None:
-        if len(parts) + 1 == len(sources):
-            check(corpus_of(parts | {part.key: part}))
-
+    cache = Path(cache).absolute()
+    if stored:
+        config, inherited = _with_stored_keys(config, stored.corpus), [*inherited, *_chosen(stored.corpus)]
     with _ONE_AT_A_TIME:
-        for key, source in sources.items():
-            parts[key] = builder.part(key, source, files[key], accept)
+        try:
+            every, notices = list_sources(config, cache, training)
+        except ConfigError as error:
+            cause = f"To train on other text, fork it with run.fork_from. Its sources cannot be read: {error}"
+            if corpus := _as_stored(stored, config, cache, fetch, check, cause):
+                return corpus
+            raise
+        reader = min(part.manifest.reader for part in stored.corpus.all_parts) if stored else READER
+        if misread := [listed.key for listed in every if listed.since > reader]:
+            cause = (
+                f"An earlier raymoe made them, which misread {misread[-1]}, or trained on its held-out files too."
+                " To read it rightly, fork the run with run.fork_from."
+            )
+            if corpus := _as_stored(stored, config, cache, fetch, check, cause):
+                return corpus
+        tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens)
+        keys = _resolved_keys(config, every, tokenizer, inherited)
+        for notice in notices:
+            tell(notice)
+        builder = _Builder(config, cache, vocab, spread or tokenize_here, fetch, tokenizer)
+        weights = _whole_numbers(listed.source.weight for listed in every if not listed.validates)
+        own = {part.key: part for part in stored.corpus.all_parts} if stored else {}
+        parts: list[Part] = []
+
+        def corpus_of(parts: list[Part]) -> Corpus:
+            held = len(parts) - len(weights)
+            shown = stored.corpus.resolved_keys() if stored else keys
+            named = {name.removeprefix("data."): value for name, value in shown.items()}
+            return Corpus(cache, tuple(parts[held:]), weights, tuple(parts[:held]), config.isolate_documents, **named)
+
+        def accept(part: Part) -> None:
+            if len(parts) + 1 == len(every):
+                corpus = corpus_of([*parts, part])
+                if stored and corpus.digest != stored.corpus.digest:
+                    raise _other_text()
+                if training and not stored:
+                    _refuse_copies(corpus)
+                check(corpus)
+
+        for listed in every:
+            parts.append(builder.part(listed, own.get(listed.key), accept))
     return corpus_of(parts)
 
 
-def _files(sources: dict[str, Source], cache: Path) -> dict[str, list[Path]]:
-    """Of all sources before any is read, so that a mistake in the last does not wait for the first."""
-    files: dict[str, list[Path]] = {}
-    held_out: set[str] = set()
-    for key, source in sources.items():
-        found = find_files(source.path, cache, key)
-        shared = {file for file in found if os.path.realpath(file) in held_out}
-        if shared and source.path != sources[VALIDATION].path:  # one path for both can only be meant
-            found = [file for file in found if file not in shared]
-            if not found:
-                raise ConfigError(f"{key}={source.path} has no file that is not in {VALIDATION}. Separate the two.")
-            tell(f"{key}: training leaves out the files of {VALIDATION}.")
-        files[key] = data_files(key, source, found)
-        if key == VALIDATION:
-            held_out = {os.path.realpath(file) for file in files[key]}
-        elif source.path:
-            warn_of_held_out(key, files[key])
-    if not any(format_of(found[0]) in (JSONL, PARQUET) for found in files.values()):
-        for key, source in sources.items():
-            if source.field != "text":
+def _chosen(corpus: Corpus) -> dict[str, str]:
+    return {name: value for name, value in corpus.resolved_keys().items() if value != AUTO}
+
+
+def _with_stored_keys(config: DataConfig, corpus: Corpus) -> DataConfig:
+    for name, value in _chosen(corpus).items():
+        if (given := config.flat()[name]) not in (AUTO, value):
+            raise ConfigError(
+                f"{name}={given}, but the run was trained with {value}. Use another run.dir, with run.fork_from to keep"
+                " the weights."
+            )
+    return config.with_keys(_chosen(corpus))
+
+
+def _as_stored(
+    stored: Stored | None,
+    config: DataConfig,
+    cache: Path,
+    fetch: Callable[[str], None],
+    check: Callable[[Corpus], None],
+    cause: str,
+) -> Corpus | None:
+    """The run's own tokens, where the files cannot vouch for them, if the keys are the same and the tokens whole."""
+
+    def reading(data: DataConfig) -> tuple[object, ...]:
+        return data.named_sources(), data.tokenizer, data.special_tokens, data.isolate_documents
+
+    if stored is None or reading(stored.config) != reading(config):
+        return None
+    corpus = stored.corpus.at(cache)
+    for part in corpus.all_parts:
+        fetch(part.folder)
+        try:
+            check_unaltered(part, cache, shards=True)
+        except ConfigError:
+            return None
+    check(corpus)
+    tell(f"The run goes on with the tokens that it stored. {cause}")
+    return corpus
+
+
+def _other_text() -> ConfigError:
+    return ConfigError(
+        "The run in run.dir was trained on other text than the data keys now give. Use another run.dir, with"
+        " run.fork_from to keep the weights."
+    )
+
+
+def _refuse_copies(corpus: Corpus) -> None:
+    for held in corpus.validation:
+        for part in corpus.parts:
+            if part.manifest.tokens_digest == held.manifest.tokens_digest:
                 raise ConfigError(
-                    f"{key}: {files[key][0]} has no fields, so it has no {source.field}. Only files that are named"
-                    " .jsonl or .parquet have them. Rename it, or leave the field out."
+                    f"{part.key} has the same tokens as {held.key}, so validation would measure what was trained on."
+                    " Validate on other text."
                 )
-    return files
 
 
-def _refuse_text_beside_ids(sources: dict[str, Source], files: dict[str, list[Path]]) -> None:
-    """Its bytes would pass for the ids of a tokenizer that nothing names."""
-    text = [key for key, found in files.items() if format_of(found[0]) != BIN]
-    if text and any(source.bin_dtype for source in sources.values()):
-        raise ConfigError(
-            f"{text[0]}: {files[text[0]][0]} is text, but bin_dtype says that the model reads ids of some tokenizer."
-            " Set data.tokenizer to the one that made them, or to bytes."
-        )
+def _documents(config: DataConfig, listed: Listed, tokenizer: Tokenizer) -> str | None:
+    if listed.kind != TEXT:
+        return None
+    usual = "paragraph" if config.needs_documents and tokenizer.eos is None else "file"
+    return usual if config.documents == AUTO else config.documents
+
+
+def _holdout(config: DataConfig, listed: Listed) -> str | None:
+    if not listed.shared:
+        return None
+    usual = "spread" if listed.kind in RECORDS or listed.indexes or len(listed.files) > 1 else "tail"
+    return usual if config.holdout == AUTO else config.holdout
+
+
+def _resolved_keys(
+    config: DataConfig, every: list[Listed], tokenizer: Tokenizer, inherited: Collection[str]
+) -> dict[str, str]:
+    too_long = "cut" if config.too_long == AUTO else config.too_long
+    found: dict[str, set[str | None]] = {
+        "data.documents": {_documents(config, listed, tokenizer) for listed in every},
+        "data.holdout": {_holdout(config, listed) for listed in every},
+        "data.too_long": {too_long for listed in every if listed.source.prompt_field},
+    }
+    keys = {}
+    for name, each in found.items():
+        values = [value for value in each if value]
+        if not values and (given := config.flat()[name]) != AUTO and name not in inherited:
+            raise ConfigError(f"{name}={given} has no effect: it is for {_BEARS_ON[name]}. Set it to auto.")
+        keys[name] = values[0] if len(values) == 1 else AUTO
+    return keys
 
 
 def _whole_numbers(weights: Iterable[float]) -> tuple[int, ...]:
@@ -108,59 +206,93 @@ def _whole_numbers(weights: Iterable[float]) -> tuple[int, ...]:
     return tuple(int(share * scale) for share in shares)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Builder:
-    def __init__(
-        self, config: DataConfig, cache: Path, vocab: int | None, spread: Spread, fetch: Callable[[str], None]
-    ) -> None:
-        self._cache, self._vocab, self._spread, self._fetch = cache, vocab, spread, fetch
-        self._tokenizer = load_tokenizer(config.tokenizer, config.special_tokens)
-        self._needs_documents = config.isolate_documents or not config.packing
+    config: DataConfig
+    cache: Path
+    vocab: int | None
+    spread: Spread
+    fetch: Callable[[str], None]
+    tokenizer: Tokenizer
 
-    def part(self, key: str, source: Source, files: list[Path], accept: Callable[[Part], None]) -> Part:
-        tokenizer = self._tokenizer
-        kind, eos = format_of(files[0]), tokenizer.eos if self._needs_documents else None
-        if kind == BIN and self._needs_documents and eos is None:
-            raise ConfigError(
-                f"{key}: data.packing=false and data.isolate_documents=true must know where documents end, which in"
-                f" {files[0]} only an EOS token can say. Set data.tokenizer to the one that made the file."
-            )
-        content = Content(key, files, self._cache)
-        job = Job(content.spans, () if kind == TEXT else source.fields, tokenizer)
-        dtype = np.dtype(source.bin_dtype).newbyteorder("<") if kind == BIN else job.dtype
+    def part(self, listed: Listed, own: Part | None, accept: Callable[[Part], None]) -> Part:
+        """`own` is the part that a run has stored for this source."""
+        key, kind, tokenizer = listed.key, listed.kind, self.tokenizer
+        eos = self._eos(listed)
+        content, documents = Content(key, listed.files, self.cache), _documents(self.config, listed, tokenizer)
+        job = Job(content.spans, () if kind == TEXT else listed.source.fields, tokenizer, documents)
+        dtype = np.dtype(listed.bin_dtype).newbyteorder("<") if kind == BIN else job.dtype
         reading = [dtype.name, eos] if kind == BIN else [job.fields, tokenizer.digest, tokenizer.matches_specials]
-        folder = self._cache / digest_of([content.digest, *reading])[:32]
+        contents = [
+            content,
+            *([Content(key, [each.file for each in listed.indexes], self.cache)] if listed.indexes else []),
+        ]
+        origin = digest_of([*(each.digest for each in contents), *reading])[:32]
         shards = tuple((str(s.file), s.stop // dtype.itemsize) for s in content.spans if s.stop and kind == BIN)
+        holdout = (
+            own.holdout if own and listed.shared and self.config.holdout == AUTO else _holdout(self.config, listed)
+        )
+        if own and own.origin != origin:
+            own = None
+        # The same files and keys: the run keeps the tokens that it has, whichever reader made them.
+        folder = self.cache / (own.folder if own else digest_of([origin, READER, documents])[:32])
 
-        self._fetch(folder.name)
+        def part_of(manifest: Manifest) -> Part:
+            if own and dataclasses.replace(manifest, reader=own.manifest.reader) != own.manifest:
+                raise BrokenCacheError(
+                    f"{key}: the run's tokens in {folder} are lost, and this raymoe makes others of the same files."
+                    " Put them back, or use another run.dir, with run.fork_from to keep the weights."
+                )
+            return Part(key, folder.name, origin, manifest, shards, bool(listed.indexes), holdout)
+
+        self.fetch(folder.name)
         part = None
         with contextlib.suppress(BrokenCacheError):
-            found = Part(key, folder.name, Manifest.read(folder), shards)
-            found.check(self._cache, contents=not content.is_large)
+            found = part_of(Manifest.read(folder))
+            check_unaltered(found, self.cache)
             part = found
         if part:
-            self._check_ids(part, source)
+            self._check_ids(part, listed)
             accept(part)
         else:
-            chunks = scan_flat(content.spans, dtype, eos) if kind == BIN else self._spread(job)
-            names = [ENDS] if kind == BIN else [TOKENS, ENDS, *([RESPONSES] if source.prompt_field else [])]
+            if listed.indexes:
+                chunks = scan_indexed(content.spans, dtype, listed.indexes)
+            else:
+                chunks = scan_flat(content.spans, dtype, eos) if kind == BIN else self.spread(job)
+            names = [ENDS] if kind == BIN else [TOKENS, ENDS, *([RESPONSES] if listed.source.prompt_field else [])]
             with building(folder) as staging:
                 with Progress(f"{'Checking' if kind == BIN else 'Tokenising'} {key}", content.size) as progress:
-                    part = Part(key, folder.name, write_chunks(chunks, staging, dtype, names, progress), shards)
-                content.confirm()
-                self._check_ids(part, source)
+                    part = part_of(write_chunks(chunks, staging, dtype, names, progress))
+                for each in contents:
+                    each.confirm()
+                self._check_ids(part, listed)
                 accept(dataclasses.replace(part, folder=str(staging)))
-            if kind != BIN and not tokenizer.matches_specials and (special := special_at_the_start(job)):
-                tell(f"{key}: {special!r} is read as plain text. For a chat template, set data.special_tokens=true.")
-        content.remember()
+            remember_unaltered(part, self.cache)
+        if kind != BIN and (special := special_at_the_start(job)):
+            tell(f"{key}: {special!r} is read as plain text. For a chat template, set data.special_tokens=true.")
+        for each in contents:
+            each.remember()
         return part
 
-    def _check_ids(self, part: Part, source: Source) -> None:
-        named, largest = f"{part.key}={source.path}", part.manifest.largest_id
+    def _eos(self, listed: Listed) -> int | None:
+        """The id at which flat ids are cut into documents, where the rows need them."""
+        if listed.kind != BIN or listed.indexes or not self.config.needs_documents:
+            return None
+        if self.tokenizer.eos is None:
+            raise ConfigError(
+                f"{listed.key}: data.packing=false and data.isolate_documents=true must know where documents end, which"
+                f" in {listed.files[0]} only an EOS token can say. Set data.tokenizer to the one that made the file."
+            )
+        return self.tokenizer.eos
+
+    def _check_ids(self, part: Part, listed: Listed) -> None:
+        source, largest = listed.source, part.manifest.largest_id
+        named = f"{part.key}={source.path}"
         if not part.manifest.tokens:
             raise ConfigError(f"{named} is empty: it has nothing but blank lines or records. Point it at some text.")
-        if self._vocab is not None and largest >= self._vocab:
-            other_way = f", or check data.bin_dtype={source.bin_dtype}" if part.shards else ""
+        if self.vocab is not None and largest >= self.vocab:
+            other_way = f", or check data.bin_dtype={source.bin_dtype}" if part.is_flat else ""
             raise ConfigError(
-                f"{named} has the token id {largest}, but model.vocab={self._vocab}."
+                f"{named} has the token id {largest}, but model.vocab={self.vocab}."
                 f" Set model.vocab to at least {largest + 1}{other_way}."
             )

@@ -1,16 +1,20 @@
-"""Reads the chosen fields of each JSONL or Parquet record, and says where and why one is bad."""
+"""Reads the chosen fields of each JSONL, CSV or Parquet record, and says where and why one is bad."""
 
+import csv
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from raymoe.config import ConfigError
-from raymoe.data.spans import Span, Tally
+from raymoe.data.formats import suffix_of
+from raymoe.data.spans import Span, SpanText, Tally
 
-LARGEST_RECORD = 64 << 20  # characters of a JSONL line, or bytes of a Parquet value
+LARGEST_RECORD = 64 << 20  # characters of a JSONL line or a CSV value, or bytes of a Parquet value
 BATCH_BYTES, BATCH_ROWS = 1 << 20, 256
 JSON_TYPES = {dict: "an object", list: "a list", float: "a number", bool: "true or false", type(None): "null"}
 CHOOSE = "Choose with data.field, or with data.prompt_field and data.response_field"
+QUOTE = 'Put a value that has a delimiter, a quote or a line break in quotes, and write each quote in it as ""'
 # Integers become floats, as Python refuses very long ones. A raw tab in a string can only mean a tab.
 _DECODER = json.JSONDecoder(parse_int=float, strict=False)
 
@@ -35,6 +39,16 @@ def read_jsonl(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[li
                 number = span.lines_before() + stream.line
                 raise ConfigError(f"{span.key}: {span.file}, line {number}: {error}.") from None
             stream.line += 1
+
+
+def looks_like_jsonl(key: str, file: Path, field: str) -> bool:
+    with Span(key, file, 0, file.stat().st_size).open(Tally()) as stream:
+        if stream.read(1) != "{":
+            return False
+        try:
+            return isinstance(_parse("{" + stream.readline(LARGEST_RECORD)).get(field), str)
+        except _BadRecordError:
+            return False
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -74,6 +88,58 @@ def _text(record: dict[str, Any], field: str) -> str:
 def _names(names: Iterable[str]) -> str:
     listed = list(names)
     return ", ".join(repr(name[:40]) for name in listed[:30]) + (", ..." if len(listed) > 30 else "") or "none"
+
+
+def read_csv(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
+    with span.open(tally) as stream:
+        lines, first = _lines(stream), 1
+        try:
+            if (line := next((line for line in lines if line.strip(' ,;\t"\n')), None)) is None:
+                return
+            first = stream.line - 1
+            delimiter, header, columns = _header(line, fields, "\t" if suffix_of(span.file) == ".tsv" else ",")
+            first = stream.line
+            for row in csv.reader(lines, delimiter=delimiter, strict=True):
+                if any(value.strip() for value in row):
+                    if len(row) < len(header) or any(value.strip() for value in row[len(header) :]):
+                        raise _BadRecordError(f"it has {len(row)} values, but the header has {len(header)}. {QUOTE}")
+                    yield [row[column] for column in columns]
+                first = stream.line
+        except csv.Error as error:
+            raise ConfigError(f"{span.key}: {span.file}, line {first}: it is not CSV ({error}). {QUOTE}.") from None
+        except _BadRecordError as error:
+            raise ConfigError(f"{span.key}: {span.file}, line {first}: {error}.") from None
+
+
+def _lines(stream: SpanText) -> Iterator[str]:
+    while line := stream.checked(stream.readline(LARGEST_RECORD + 1)):
+        if len(line) > LARGEST_RECORD and not line.endswith("\n"):
+            raise _BadRecordError(f"it is longer than the limit of {LARGEST_RECORD:,} characters. Split it")
+        stream.line += 1
+        yield line
+
+
+def _header(line: str, fields: tuple[str, ...], usual: str) -> tuple[str, list[str], list[int]]:
+    """The delimiter is the one by which the header has the fields: spreadsheets write `;` in many countries."""
+    headers = {sign: next(csv.reader([line], delimiter=sign, skipinitialspace=True)) for sign in usual + ",;\t|"}
+    for sign, header in headers.items():
+        while not header[-1].strip() and len(header) > 1:
+            header.pop()
+        columns = [_columns_named(header, field) for field in fields]
+        if all(len(found) == 1 for found in columns):
+            return sign, header, [found[0] for found in columns]
+    header = max(headers.values(), key=len)
+    field = next(field for field in fields if len(_columns_named(header, field)) != 1)
+    how_many = "several columns" if _columns_named(header, field) else "no column"
+    raise _BadRecordError(
+        f"it must be the header, but has {how_many} {field!r}. Its columns are {_names(header)}. {CHOOSE}"
+    )
+
+
+def _columns_named(header: list[str], field: str) -> list[int]:
+    exact = [at for at, name in enumerate(header) if name == field]
+    return exact or [at for at, name in enumerate(header) if name.strip().casefold() == field.casefold()]
 
 
 def read_parquet(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list[str]]:

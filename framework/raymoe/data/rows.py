@@ -8,12 +8,12 @@ import numpy as np
 
 from raymoe.config import ConfigError
 from raymoe.data.corpus import ENDS, POSITION, RESPONSES, TOKENS, Corpus, Part
-from raymoe.data.layouts import Documents, Windows, locate
-from raymoe.data.mapped import JoinedArray, MappedArray
+from raymoe.data.holdout import HELD_OUT, spread, tail_start
+from raymoe.data.layouts import Documents, Pairs, Windows, locate, prompt_kept
+from raymoe.data.mapped import JoinedArray, MappedArray, Positions, Stretches, StretchPositions
 from raymoe.data.order import mixed_order
 from raymoe.data.progress import tell
 
-HELD_OUT = 10  # one token in this many
 PAIRS_AT_ONCE = 1 << 16
 
 Split = Literal["train", "validation"]
@@ -40,11 +40,11 @@ class Rows:
     def __init__(self, corpus: Corpus, *, split: Split, seq_len: int, packing: bool) -> None:
         self.seq_len, self._isolate = seq_len, corpus.isolate_documents and packing
         parts, self._weights = corpus.parts, corpus.weights
-        if split == "validation" and corpus.validation:
-            parts, self._weights = (corpus.validation,), (1,)
-        shared = corpus.validation is None
-        self._sources = [_SourceRows(corpus.root, part, split, seq_len, packing, shared=shared) for part in parts]
-        self._first_rows = np.cumsum([0, *(source.layout.rows for source in self._sources)])
+        if split == "validation":
+            parts = (*corpus.validation, *(part for part in parts if part.holdout))
+            self._weights = (1,) * len(parts)
+        self._sources = [_SourceRows(corpus, part, split, seq_len, packing) for part in parts]
+        self._first_rows = np.cumsum([0, *(source.layout.rows for source in self._sources)]).tolist()
         for source in self._sources:
             if not source.layout.rows and (split == "train" or not len(self)):
                 raise source.too_short(split, seq_len)
@@ -80,64 +80,99 @@ class Rows:
         return Batch(inputs, targets, padding, documents if self._isolate else None, unscored if marked else None)
 
 
-def warn_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
-    """The rest of such a pair goes on further rows, where its response is learned without its prompt."""
+def tell_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
+    """Counts the pairs that `data.too_long` applies to."""
     for part in (part for part in corpus.all_parts if part.has_pairs):
-        ends, last, long, longest = MappedArray(corpus.root / part.folder / ENDS, POSITION), 0, 0, 0
+        ends, responses = (MappedArray(corpus.root / part.folder / name, POSITION) for name in (ENDS, RESPONSES))
+        last = long = shortened = longest = 0
         for start in range(0, len(ends), PAIRS_AT_ONCE):
             block = ends.read(start, start + PAIRS_AT_ONCE)
-            inputs, last = np.diff(block, prepend=last) - 1, int(block[-1])
-            long, longest = long + int((inputs > seq_len).sum()), max(longest, int(inputs.max()))
+            sizes, response = np.diff(block, prepend=last), block - responses.read(start, start + PAIRS_AT_ONCE)
+            long += int((sizes > seq_len + 1).sum())
+            shortened += int((prompt_kept(sizes - response, response, seq_len) + response > seq_len + 1).sum())
+            last, longest = int(block[-1]), max(longest, int(sizes.max()) - 1)
+        fate = {
+            "cut": f"They are cut to fit, and {shortened:,} lose the end of the response",
+            "drop": "They are left out",
+            "split": "With data.too_long=split, part of each response is learned without its prompt",
+        }[corpus.too_long]
         if long:
             tell(
-                f"{part.key}: {long:,} of {len(ends):,} pairs are longer than model.seq_len={seq_len}, so part of each"
-                f" response does not see its prompt. All fit in {longest}."
+                f"{part.key}: {long:,} of {len(ends):,} pairs are longer than model.seq_len={seq_len}. {fate}."
+                f" All fit in {longest}."
             )
 
 
 class _SourceRows:
-    """One source's share of a split. Its tokens are `shared` between the two splits, or all in this one."""
+    """One source's share of a split."""
 
-    def __init__(self, root: Path, part: Part, split: Split, seq_len: int, packing: bool, *, shared: bool) -> None:
-        part.check(root)  # a worker may be on a machine that does not see the cache
-        self.part, self._shared, folder, total = part, shared, root / part.folder, part.manifest.tokens
-        files = [(Path(file), tokens) for file, tokens in part.shards] or [(folder / TOKENS, total)]
-        self.tokens, self._ends = JoinedArray(files, part.dtype), MappedArray(folder / ENDS, POSITION)
-        self._responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
-        start, stop = 0, total
-        if shared:
-            cut = total - total // HELD_OUT
-            if part.has_pairs:  # a response stays with its prompt
-                before = self._ends.count_up_to(min(cut, total - 1))
-                cut = int(self._ends.read(before - 1, before)[0]) if before else 0
-            start, stop = (0, cut) if split == "train" else (cut, total)
+    def __init__(self, corpus: Corpus, part: Part, split: Split, seq_len: int, packing: bool) -> None:
+        part.check(corpus.root)  # a worker may be on a machine that does not see the cache
+        self.part, self._too_long, folder = part, corpus.too_long, corpus.root / part.folder
+        bounds = self._open(folder, split)
+        start, stop = bounds[0], bounds[-1]
         self._size = stop - start
-        self.layout = (
-            Windows(start, stop, seq_len, keep_tail=split == "validation")
-            if packing and not part.has_pairs
-            else Documents(start, stop, seq_len, self._ends, share=packing)
-        )
+        keeps_all = corpus.too_long == "split"  # even a row that has no scored target
+        self.layout: Windows | Documents
+        if self._responses is not None and not keeps_all:
+            drop = corpus.too_long == "drop"
+            self.layout = Pairs(start, stop, seq_len, self._ends, self._responses, share=packing, drop=drop)
+        elif packing and not part.has_pairs:
+            isolated = self._ends if corpus.isolate_documents and not keeps_all else None
+            keep_tail = split == "validation" or len(bounds) > 2
+            self.layout = Windows(bounds, seq_len, keep_tail=keep_tail, isolated=isolated)
+        else:
+            self.layout = Documents(start, stop, seq_len, self._ends, share=packing)
+
+    def _open(self, folder: Path, split: Split) -> list[int]:
+        """Returns the share's start, the places where text is missing from inside a document, and its end."""
+        part, total = self.part, self.part.manifest.tokens
+        files = [(Path(file), tokens) for file, tokens in part.shards] or [(folder / TOKENS, total)]
+        tokens, ends = JoinedArray(files, part.dtype), MappedArray(folder / ENDS, POSITION)
+        responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
+        self.tokens: JoinedArray | Stretches = tokens
+        self._ends: Positions = ends
+        self._responses: Positions | None = responses
+        if part.holdout is None:
+            return [0, total]
+        if part.holdout == "tail":
+            cut = tail_start(total, ends, pairs=part.has_pairs)
+            return [0, cut] if split == "train" else [cut, total]
+        edges, cuts = spread(total, None if part.is_flat else ends, pairs=part.has_pairs)
+        stretches = (np.concatenate([[0], edges, [total]]) if split == "train" else edges).reshape(-1, 2)
+        stretches = stretches[stretches[:, 0] < stretches[:, 1]]
+        self.tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)
+        self._responses = None if responses is None else StretchPositions(responses, ends, stretches)
+        bounds, is_cut = self.tokens.bounds, np.isin(stretches, cuts)
+        return [0, *(bounds[at + 1] for at in np.flatnonzero(is_cut[:-1, 1] | is_cut[1:, 0])), bounds[-1]]
 
     def marks(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """For each token, its document, counted from the first here, and whether it is in a prompt."""
         first, positions = self._ends.count_up_to(start), np.arange(start, stop)
-        numbers = self._ends.read(first, first + len(positions)).searchsorted(positions, side="right")
+        numbers = self._ends.read_inside(first, start, stop).searchsorted(positions, side="right")
         if self._responses is None:
             return numbers, np.zeros(len(positions), bool)
         return numbers, positions < self._responses.read(first, first + int(numbers[-1]) + 1)[numbers]
 
     def too_short(self, split: Split, seq_len: int) -> ConfigError:
         total = self.part.manifest.tokens
-        if split == "train" and self.part.has_pairs:
-            cause = "all of its pairs are held out. Add pairs, or set data.validation"
+        if self.part.has_pairs and not self._size:
+            cause = "its pairs are too few to both train and validate on. Add pairs, or set data.validation"
+        elif self.part.has_pairs and self._too_long == "drop":
+            cause = (
+                f"data.too_long=drop leaves no pair for {'training' if split == 'train' else split}."
+                f" Raise model.seq_len={seq_len}, or cut them"
+            )
+        elif self._size > (seq_len if split == "train" else 1):
+            cause = "no document has a token to learn after its first. Add longer ones"
         elif split == "train":
             cause = (
                 f"{self._size} of its {total} tokens are for training, but one row of model.seq_len={seq_len} needs"
                 f" {seq_len + 1}. Add text, or lower model.seq_len"
             )
-        elif self._shared:
+        elif self.part.holdout:
             cause = (
-                f"the last tenth of its {total} tokens is {self._size}, but validation needs 2."
+                f"the held-out tenth of its {total} tokens is {self._size}, but validation needs 2."
                 f" Add text, to at least {2 * HELD_OUT} tokens"
             )
         else:

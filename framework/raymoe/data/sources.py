@@ -19,14 +19,19 @@ def find_files(path: str | None, cache: Path, key: str = "data.path") -> list[Pa
         if files := sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
             return files
         raise ConfigError("data.path=null, but this Python has no library source to read. Set data.path.")
+    return list(walk_files(path, cache, key))
 
+
+def walk_files(path: str, cache: Path, key: str = "data.path") -> Iterator[Path]:
     pattern = os.path.expanduser(path)
     matches = [pattern] if os.path.lexists(pattern) else _matches(Path(pattern))
     if not matches:
         raise ConfigError(f"{key}={path} matches no file or folder. Give a file, a folder or a glob.")
-    walk = _Walk(cache, Path(os.path.realpath(pattern)))
+    walk, files = _Walk(cache, Path(os.path.realpath(pattern))), 0
     try:
-        files = [file for match in sorted(map(Path, matches)) for file in walk.files(match)]
+        for file in (file for match in sorted(map(Path, matches)) for file in walk.files(match)):
+            files += 1
+            yield file
     except OSError as error:
         raise unreadable(key, error.filename, error.strerror) from error
     if not files and walk.left_out:
@@ -36,7 +41,6 @@ def find_files(path: str | None, cache: Path, key: str = "data.path") -> list[Pa
         )
     if not files:
         raise ConfigError(f"{key}={path} holds no files (hidden ones are skipped). Point it at your text.")
-    return files
 
 
 def _matches(pattern: Path) -> list[str]:

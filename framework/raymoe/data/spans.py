@@ -1,5 +1,6 @@
-"""A file, or a stretch of it that starts with a document: the unit of work, and where an error is reported."""
+"""A file, or a stretch of it that can be tokenised alone: the unit of work, and where an error is reported."""
 
+import dataclasses
 import io
 import re
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from raymoe.config import ConfigError
-from raymoe.data.formats import JSONL, PARQUET, compression_of, format_of
+from raymoe.data.formats import CSV, JSONL, PARQUET, compression_of, format_of
+from raymoe.data.pieces import CUTS
 from raymoe.data.sources import unreadable
 
 BLOCK = 1 << 16
@@ -32,6 +34,8 @@ class Span:
     file: Path
     start: int  # in bytes. A Parquet span has the row groups whose share of the file starts in it
     stop: int
+    closes: bool = True  # it reaches the end of its file
+    last: bool = False  # its file is the source's last
 
     @contextmanager
     def open(self, tally: Tally) -> Iterator["SpanText"]:
@@ -63,22 +67,39 @@ class Span:
         with Span(self.key, self.file, 0, self.start).open(Tally()) as stream:
             return sum(chunk.count("\n") for chunk in iter(lambda: stream.read(BLOCK), ""))
 
-    def split(self, size: int) -> Iterator["Span"]:
-        """Spans of about `size` bytes that hold the same documents. A compressed file has no place to start in."""
-        start = self.start
-        while not compression_of(self.file) and (stop := self._next_document(start + size)) < self.stop:
-            yield Span(self.key, self.file, start, stop)
-            start = stop
-        yield Span(self.key, self.file, start, self.stop)
+    def text_before(self, characters: int) -> str:
+        if not self.start:
+            return ""
+        with Span(self.key, self.file, max(self.start - 4 * characters - 4, 0), self.start).open(Tally()) as stream:
+            return stream.read()[-characters:].encode(errors="ignore").decode()  # a stray byte is another span's fault
 
-    def _next_document(self, position: int) -> int:
+    def split(self, size: int, documents: str | None) -> Iterator["Span"]:
+        """Spans of about `size` bytes that give the same tokens.
+
+        A compressed file has no place to start in, and in CSV any line may lie inside quotes.
+        """
+        start, whole = self.start, compression_of(self.file) or format_of(self.file) == CSV
+        while not whole and (stop := self._next_start(start + size, documents)) < self.stop:
+            yield dataclasses.replace(self, start=start, stop=stop, closes=False)
+            start = stop
+        yield dataclasses.replace(self, start=start)
+
+    def _next_start(self, position: int, documents: str | None) -> int:
         if format_of(self.file) == PARQUET:
             return position
-        boundary = re.compile(rb"\n" if format_of(self.file) == JSONL else rb"\n\r?\n")
+        boundary = re.compile(rb"\n" if format_of(self.file) == JSONL or documents == "line" else rb"\n\r?\n")
         with open(self.file, "rb") as stream:
             for offset in range(position, self.stop, BLOCK):
                 stream.seek(offset)
-                if found := boundary.search(stream.read(BLOCK)):
+                block = stream.read(BLOCK)
+                if documents == "file":
+                    if len(block) < BLOCK:  # too little to find a sure cut in
+                        break
+                    # The margin keeps a cut from a character that the block's end has halved.
+                    text = block.decode(errors="surrogateescape")
+                    if cut := next(filter(None, (cut.match(text, 0, len(text) - 3) for cut in CUTS)), None):
+                        return offset + len(cut[0].encode(errors="surrogateescape"))
+                elif found := boundary.search(block):
                     return offset + found.end()
         return self.stop
 

@@ -1,25 +1,39 @@
-"""Streams a text file as documents that each end in one empty line, however the file was saved."""
+"""Streams a text file, as it is or as documents that each end in one empty line, however the file was saved."""
 
 import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 
+from raymoe.config import ConfigError
 from raymoe.data.spans import Span, Tally
 from raymoe.data.tokenizer import DOCUMENT_END
 
 CHUNK = 1 << 18  # characters in memory at a time
+LFS_POINTER = "version https://git-lfs.github.com/spec/"
 BLANK_LINES = re.compile(r"\n\s+\n")  # a lone empty line is right already, so it need not match
 
 
-def read_text(span: Span, tally: Tally) -> Iterator[bytes]:
-    """The span's documents as UTF-8, in parts of bounded size that may begin and end anywhere."""
-    return _normalise(_decode(span, tally))
+def read_whole(span: Span, tally: Tally) -> Iterator[str]:
+    """The span's text in parts of bounded size, or none if the file has nothing but whitespace."""
+    chunks = _decode(span, tally)
+    first = next(chunks, "")
+    if span.start or first.strip() or not all(chunk.isspace() for chunk in _decode(span, Tally())):
+        yield first
+        yield from chunks
+
+
+def read_text(span: Span, tally: Tally, lines: bool = False) -> Iterator[bytes]:
+    """The span's paragraphs or `lines` as UTF-8, in parts of bounded size that may begin and end anywhere."""
+    chunks = _decode(span, tally)
+    return _normalise((chunk.replace("\n", DOCUMENT_END) for chunk in chunks) if lines else chunks)
 
 
 def _decode(span: Span, tally: Tally) -> Iterator[str]:
     with span.open(tally) as stream:
         while chunk := stream.checked(stream.read(CHUNK)):
+            if stream.line == 1 and not span.start and chunk.startswith(LFS_POINTER):
+                raise ConfigError(f"{span.key}: {span.file} is only a pointer of Git LFS. Run `git lfs pull`.")
             yield chunk
             stream.line += chunk.count("\n")
 

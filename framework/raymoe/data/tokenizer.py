@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DOCUMENT_END = "\n\n"  # closes a document where the tokenizer has no token for that
+LAST_IDS = 64  # in which a text's own EOS is looked for
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 # With any other class, `transformers` may build its own pipeline in place of the one in tokenizer.json.
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
@@ -30,7 +31,12 @@ class Tokenizer(abc.ABC):
         return [] if self.matches_specials and ids[: len(self.opening)] == self.opening else self.opening
 
     def closing_for(self, ids: Sequence[int]) -> list[int]:
-        return [] if self.matches_specials and ids[-1:] == [self.eos] else self.closing
+        """A template may have spelled it already, and have put a newline after it."""
+        if self.matches_specials and self.eos is not None and self.eos in (last := list(ids[-LAST_IDS:])):
+            after = last[len(last) - last[::-1].index(self.eos) :]
+            if not self.decode(after).strip():
+                return []
+        return self.closing
 
     def special_in(self, text: str) -> str | None:
         """A special token that `text` spells."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.yaml import to_yaml
-from raymoe.data import Corpus, Rows, Spread
+from raymoe.data import Corpus, Rows, Spread, Stored
 from raymoe.data.tokenizer import load_tokenizer
 from raymoe.migrations import write_stored
 from raymoe.storage import Place, cause, node_scratch
@@ -135,13 +135,10 @@ def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None) -> Co
     def check(corpus: Corpus) -> None:
         for split in ("train", "validation"):
             Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
-        if begun and corpus.digest != begun.corpus_handle().digest:
-            raise ConfigError(
-                f"run.dir={begun.dir} was trained on other text than the data keys now give. Use another run.dir,"
-                " with run.fork_from to keep the weights."
-            )
 
-    return mirror.prepare(config, check, spread)
+    stored = Stored(begun.corpus_handle(), begun.config.data) if begun else None
+    has_kin = config.run.fork_from or (Place(config.run.dir or "").parent / SWEEP).exists()
+    return mirror.prepare(config, check, spread, stored, inherited=config.data.auto_keys() if has_kin else ())
 
 
 def _record(config: Config, folder: Place, run_id: str, corpus: Corpus) -> None:

@@ -2,13 +2,15 @@
 
 import fcntl
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from raymoe.config import Config, ConfigError
-from raymoe.data import Corpus, Spread, prepare_corpus
+from raymoe.data import Corpus, Spread, Stored, prepare_corpus
 from raymoe.data.corpus import MANIFEST
+from raymoe.data.rows import tell_of_long_pairs
+from raymoe.data.tokenizer import Tokenizer
 from raymoe.storage import Place, cause, node_scratch
 
 
@@ -22,9 +24,19 @@ def local_cache(cache: Place) -> Path:
     return node_scratch() / "tokens" if cache.remote else Path(cache)
 
 
-def prepare(config: Config, check: Callable[[Corpus], None], spread: Spread | None) -> Corpus:
-    """The corpus as the driver reads it. What another machine has tokenised into the cache is not tokenised again."""
-    cache, fetched = shared_cache(config), []
+def prepare(
+    config: Config,
+    check: Callable[[Corpus], None],
+    spread: Spread | None,
+    stored: Stored | None = None,
+    tokenizer: Tokenizer | None = None,
+    inherited: Collection[str] = (),
+) -> Corpus:
+    """The corpus as the driver reads it. What another machine has tokenised into the cache is not tokenised again.
+
+    The other arguments are those of `prepare_corpus`.
+    """
+    cache = shared_cache(config)
     root = Place(local_cache(cache))
 
     def fetch_part(name: str) -> None:
@@ -32,12 +44,21 @@ def prepare(config: Config, check: Callable[[Corpus], None], spread: Spread | No
             if not (root / name / MANIFEST).exists() and (cache / name / MANIFEST).exists():
                 for file in sorted((cache / name).children(), key=lambda file: file.name == MANIFEST):
                     file.copy_to(root / name / file.name)
-                fetched.append(name)
 
     fetch = fetch_part if cache.remote else lambda name: None
-    corpus = prepare_corpus(config.data, Path(root), check, vocab=config.model.vocab, spread=spread, fetch=fetch)
-    if fetched:
-        _verify(corpus, cache)
+    corpus = prepare_corpus(
+        config.data,
+        Path(root),
+        check,
+        vocab=config.model.vocab,
+        spread=spread,
+        fetch=fetch,
+        stored=stored,
+        tokenizer=tokenizer,
+        inherited=inherited,
+        training=True,
+    )
+    tell_of_long_pairs(corpus, config.model.seq_len)
     return corpus
 
 

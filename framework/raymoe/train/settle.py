@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from raymoe.data.tokenizer import Tokenizer
     from raymoe.train.saved import SavedRun
 
-__all__ = ["check_weights", "is_pretokenised", "lacks_tokenizer", "settle", "tokenizer_of"]
+__all__ = ["check_weights", "is_pretokenised", "lacks_tokenizer", "settle", "tokenizer_of", "with_index_types"]
 
 BYTES = 256
 
@@ -22,7 +22,7 @@ def settle(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str,
 
     A key at its default gives way, unless it is among those that the user has `chosen`.
     """
-    values = dict(values)
+    values = with_index_types(values)
     init_from, tokenizer = values.get("model.init_from"), values.get("data.tokenizer")
     if any(name == "" or not isinstance(name, str | None) for name in (init_from, tokenizer)):
         return values  # the config says what is wrong with them
@@ -65,6 +65,26 @@ def is_pretokenised(values: Mapping[str, Any]) -> bool:
     sources = values.get("data.sources")
     entries = [entry for entry in sources if isinstance(entry, dict)] if isinstance(sources, list) else []
     return bool(values.get("data.bin_dtype")) or any(entry.get("bin_dtype") for entry in entries)
+
+
+def with_index_types(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives a source the `bin_dtype` of its Megatron index, so that the keys alone say that the data holds ids."""
+
+    def dtype_of(path: object) -> str | None:
+        if not (path and isinstance(path, str)) or values.get("data.bin_dtype") is not None:
+            return None
+        from raymoe.data.listing import indexed_dtype
+
+        return indexed_dtype(path)
+
+    def typed(entry: Any) -> Any:
+        dtype = isinstance(entry, dict) and entry.get("bin_dtype") is None and dtype_of(entry.get("path"))
+        return entry | {"bin_dtype": dtype} if dtype else entry
+
+    if isinstance(sources := values.get("data.sources"), list):
+        return {**values, "data.sources": [typed(entry) for entry in sources]}
+    dtype = dtype_of(values.get("data.path"))
+    return {**values, "data.bin_dtype": dtype} if dtype else dict(values)
 
 
 def _own_tokenizer(source: Source, values: Mapping[str, Any]) -> str | None:

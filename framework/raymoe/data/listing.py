@@ -1,0 +1,211 @@
+"""What each source is read from, and what is held out. No file is read through, so a mistake shows at once."""
+
+import contextlib
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from raymoe.config import ConfigError
+from raymoe.config.data import BIN_DTYPES, DataConfig, Source
+from raymoe.config.keys import AUTO
+from raymoe.data.formats import (
+    BIN,
+    COMPANION,
+    CSV,
+    RECORDS,
+    TEXT,
+    check_formats,
+    data_files,
+    format_of,
+    is_markup,
+    refuse_tables,
+    some,
+)
+from raymoe.data.megatron import Index, index_of
+from raymoe.data.records import looks_like_jsonl
+from raymoe.data.sources import find_files, walk_files
+from raymoe.data.splits import find_splits
+
+VALIDATION = "data.validation"
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str  # names it in messages, and in a stored corpus
+    source: Source
+    files: list[Path]
+    indexes: list[Index]  # one for each file, or none
+    since: int  # the first version of the reader that took these files, and in this format
+    validates: bool = False
+    shared: bool = False  # a tenth of it is held out
+
+    @property
+    def kind(self) -> str:
+        return format_of(self.files[0])
+
+    @property
+    def bin_dtype(self) -> str | None:
+        return self.indexes[0].dtype if self.indexes else self.source.bin_dtype
+
+
+def list_sources(config: DataConfig, cache: Path, training: bool) -> tuple[list[Listed], list[str]]:
+    """Those to validate on first, and the notices. Unless it is for `training`, one path may be both."""
+    lister = _Lister(config, cache)
+    sources = config.named_sources()
+    named = lister.validation(sources.pop(VALIDATION)) if VALIDATION in sources else None
+    trained, found = [], []
+    for key, source in sources.items():
+        if named and source.path == named.source.path and not training:
+            trained.append(dataclasses.replace(named, key=key, validates=False))
+            continue
+        listed, held_out = lister.training(key, source, named)
+        trained.append(listed)
+        found += [held_out] if held_out else []
+    if found:
+        owners = {os.path.realpath(file): listed.key for listed in trained for file in listed.files}
+        for file, key in ((file, each.key) for each in found for file in each.files):
+            if owner := owners.get(os.path.realpath(file)):
+                raise ConfigError(f"{owner} would train on {file}, which is in {key}. Set {VALIDATION}.")
+    every = [*([named] if named else found), *trained]
+    _refuse_idle_fields(every)
+    if config.tokenizer is None:
+        _refuse_text_beside_ids(every)
+    return every, lister.notices
+
+
+def indexed_dtype(path: str) -> str | None:
+    """The type that Megatron's index gives the first shard at `path`. Whatever is wrong is reported on reading."""
+    with contextlib.suppress(ConfigError):
+        for file in walk_files(path, Path("tokens")):
+            if format_of(file) == BIN or file.suffix.lower() == ".idx":
+                index = index_of("data.path", file)
+                return index.dtype if index and index.dtype in BIN_DTYPES else None
+            if not COMPANION.fullmatch(file.name):
+                break
+    return None
+
+
+class _Lister:
+    def __init__(self, config: DataConfig, cache: Path) -> None:
+        self._cache, self._chose_text = cache, config.documents != AUTO
+        self.notices: list[str] = []
+
+    def validation(self, source: Source) -> Listed:
+        found, files = self._files(VALIDATION, source)
+        splits = find_splits(files)
+        chosen = splits.held_out if splits.train and splits.held_out else files
+        if chosen != files:
+            self.notices.append(f"{VALIDATION}: reads only the held-out split, {some(chosen)}.")
+        return self._listed(VALIDATION, source, chosen, found, chosen != files, validates=True)
+
+    def training(self, key: str, source: Source, named: Listed | None) -> tuple[Listed, Listed | None]:
+        """The training split, and the source's own held-out split unless one is `named`."""
+        found, files = self._files(key, source)
+        splits = find_splits(files) if source.path else None
+        chosen = splits.train if splits else files
+        if not chosen:
+            raise ConfigError(
+                f"{key}={source.path} has only held-out splits: {some(files)}. To train on one, name it alone."
+            )
+        if named:
+            taken = {os.path.realpath(file) for file in named.files}
+            free = {file for file in files if os.path.realpath(file) not in taken}
+            if not free.intersection(chosen):
+                raise ConfigError(
+                    f"{key}={source.path} has no file that is not in {VALIDATION}, so validation would measure what was"
+                    f" trained on. Separate the two, or leave {VALIDATION} out to hold out a tenth."
+                )
+            if len(free) < len(files):
+                self.notices.append(f"{key}: training leaves out the files of {VALIDATION}.")
+            files, chosen = [file for file in files if file in free], [file for file in chosen if file in free]
+        held_out = splits.held_out if splits and not named else []
+        if held_out:
+            self.notices.append(f"{key}: trains on {some(chosen)}, and validates on {some(held_out)}.")
+        if unread := sorted(set(files) - {*chosen, *held_out}):
+            self.notices.append(f"{key}: not read, as it is not in the training split: {some(unread)}.")
+        listed = self._listed(key, source, chosen, found, chosen != files, shared=not (named or held_out))
+        if not held_out:
+            return listed, None
+        return listed, self._listed(f"the held-out split of {key}", source, held_out, found, True, validates=True)
+
+    def _files(self, key: str, source: Source) -> tuple[list[Path], list[Path]]:
+        """All that the path names, and the data among it."""
+        found = find_files(source.path, self._cache, key)
+        if source.path and not os.path.isfile(os.path.expanduser(source.path)):
+            refuse_tables(key, found)
+        if all(file.suffix.lower() == ".idx" and file.with_suffix(".bin").is_file() for file in found):
+            found = [file.with_suffix(".bin") for file in found]
+        files = data_files(found)
+        if source.path and (ids := [file for file in files if format_of(file) == BIN]) and find_splits(ids).held_out:
+            files = [file for file in files if format_of(file) != TEXT]  # nanoGPT leaves the text that it split
+        shards = {file.with_suffix("") for file in files if format_of(file) == BIN}
+        left_out = set(found) - set(files)
+        if other := [file for file in left_out if file.suffix.lower() != ".idx" or file.with_suffix("") not in shards]:
+            self.notices.append(f"{key}: not read, as it is not data: {some(sorted(other))}.")
+        return found, files
+
+    def _listed(
+        self, key: str, source: Source, files: list[Path], found: list[Path], is_split: bool, **role: bool
+    ) -> Listed:
+        check_formats(key, source, files)
+        kind = format_of(files[0])
+        if kind == TEXT and not self._chose_text:
+            _refuse_other_than_prose(key, source, files)
+        indexes = _indexes(key, source, files) if kind == BIN else []
+        since = 2 if is_split or indexes or any(format_of(file) == CSV for file in found) else 1
+        return Listed(key, source, files, indexes, since, **role)
+
+
+def _indexes(key: str, source: Source, files: list[Path]) -> list[Index]:
+    found = {file: index_of(key, file) for file in files}
+    indexes, flat = [index for index in found.values() if index], [file for file in files if not found[file]]
+    if indexes and flat:
+        raise ConfigError(
+            f"{key}: {flat[0]} has no index, unlike {indexes[0].file}. Fetch it, or list each in data.sources."
+        )
+    if flat and source.bin_dtype is None:
+        raise ConfigError(
+            f"{key}: {flat[0]} does not say what type its tokens have."
+            f" Set data.bin_dtype to one of {', '.join(BIN_DTYPES)}."
+        )
+    if len({index.dtype for index in indexes}) > 1:
+        types = " and ".join(sorted({index.dtype for index in indexes}))
+        raise ConfigError(f"{key}={source.path} holds ids of {types}. List each type's files in data.sources.")
+    if indexes and source.bin_dtype not in (None, indexes[0].dtype):
+        raise ConfigError(
+            f"{key}: data.bin_dtype={source.bin_dtype}, but {indexes[0].file} says that its ids are"
+            f" {indexes[0].dtype}. Leave the key out."
+        )
+    return indexes
+
+
+def _refuse_other_than_prose(key: str, source: Source, files: list[Path]) -> None:
+    """Files that read as text without an error, though their syntax is seldom what the user wants to learn."""
+    as_written = "To learn it as it is written, set data.documents=file."
+    if all(is_markup(file) or COMPANION.fullmatch(file.name) for file in files) and any(map(is_markup, files)):
+        if not any(file.suffix.lower() == ".py" for file in files):
+            example = next(filter(is_markup, files))
+            raise ConfigError(f"{key}: {example} is markup, and raymoe does not extract its text. {as_written}")
+    elif looks_like_jsonl(key, files[0], source.field):
+        raise ConfigError(f"{key}: {files[0]} holds JSON records, but is not named .jsonl. Rename it. {as_written}")
+
+
+def _refuse_idle_fields(every: list[Listed]) -> None:
+    if not any(listed.kind in RECORDS for listed in every):
+        for listed in every:
+            if listed.source.field != "text":
+                raise ConfigError(
+                    f"{listed.key}: {listed.files[0]} has no fields, so it has no {listed.source.field}. Only files"
+                    " that are named .jsonl, .parquet, .csv or .tsv have them. Rename it, or leave the field out."
+                )
+
+
+def _refuse_text_beside_ids(every: list[Listed]) -> None:
+    """Its bytes would pass for the ids of a tokenizer that nothing names."""
+    text = [listed for listed in every if listed.kind != BIN]
+    if text and any(listed.bin_dtype for listed in every):
+        raise ConfigError(
+            f"{text[0].key}: {text[0].files[0]} is text, but bin_dtype says that the model reads ids of some tokenizer."
+            " Set data.tokenizer to the one that made them, or to bytes."
+        )
