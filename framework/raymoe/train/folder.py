@@ -9,14 +9,14 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.yaml import to_yaml
-from raymoe.data import Corpus, Rows, Spread
+from raymoe.data import Corpus, Rows, Spread, Stored
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import write_stored
 from raymoe.pretrained.kept import KeptSource
 from raymoe.storage import Place, cause, node_scratch
 from raymoe.train import mirror
 from raymoe.train.changes import absolute, changes, decides_result, is_fixed, unanswered
-from raymoe.train.defaults import folder_of, resolve
+from raymoe.train.defaults import filled, folder_of, resolve
 from raymoe.train.fork import Origin, find_origin
 from raymoe.train.history import History
 from raymoe.train.lock import Hold, locked
@@ -90,7 +90,8 @@ def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     forgotten = _steps_to_forget(begun) if begun and not steps else 0
     origin = find_origin(config) if not (begun and steps) and config.run.fork_from else None
     source, tokenizer = _source_and_tokenizer(config, begun if labels else None, origin)
-    corpus = _corpus(config, begun, spread)
+    corpus = _corpus(config, begun, spread, tokenizer)
+    config = filled(config, corpus.resolved_keys())
     run_id = earlier.id if earlier else secrets.token_hex(6)
     if not finished:
         hold = hold.next_turn()
@@ -160,17 +161,14 @@ def _source_and_tokenizer(
     return keep_source(config.model.init_from, tensors) if config.model.init_from else None, tokenizer
 
 
-def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None) -> Corpus:
+def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None, tokenizer: Tokenizer) -> Corpus:
     def check(corpus: Corpus) -> None:
         for split in ("train", "validation"):
             Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
-        if begun and corpus.digest != begun.corpus_handle().digest:
-            raise ConfigError(
-                f"run.dir={begun.dir} was trained on other text than the data keys now give. Use another run.dir,"
-                " with run.fork_from to keep the weights."
-            )
 
-    return mirror.prepare(config, check, spread)
+    stored = Stored(begun.corpus_handle(), begun.config.data) if begun else None
+    has_kin = config.run.fork_from or (Place(config.run.dir or "").parent / SWEEP).exists()
+    return mirror.prepare(config, check, spread, stored, tokenizer, config.data.auto_keys() if has_kin else ())
 
 
 def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:
