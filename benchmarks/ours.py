@@ -64,7 +64,7 @@ def without_result(function: Callable[[], object]) -> Callable[[], None]:
 
 
 def load(keys: Keys) -> tuple[Config, Corpus]:
-    config = Config.from_flat(keys | {"cluster.workers": launched_workers()})
+    config = Config.from_flat(keys | {"cluster.workers": launched_workers()}).resolved()
     return config, prepare_corpus(config.data, Path(keys["data.cache"]))
 
 

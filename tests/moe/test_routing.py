@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from examples.cosine_router import CosineRouter
 from raymoe import MoE, Router, gradients
 from raymoe.config import ConfigError, MoEConfig
-from raymoe.moe.own_router import named_router
+from raymoe.moe.own_router import build_router, named_router
 from raymoe.testing.reference import reference_moe
 
 EXACT = {"rtol": 1e-10, "atol": 1e-12}
@@ -66,6 +66,7 @@ def test_any_mix_of_options_equals_the_reference(seed):
         bias_rate=rng.choice([0, 0.05]),
         groups=groups,
         top_groups=top_groups,
+        group_scores=["auto", None, size if size > 1 and top_groups < groups else None][seed % 3],
         shared=rng.choice([0, 1, 2]),
         noise=rng.choice([0, 0.7]),
         truncate=rng.choice(["position", "score"]),
@@ -93,15 +94,16 @@ def test_any_mix_of_options_equals_the_reference(seed):
     )
 
 
-def test_the_picks_and_gates_are_those_of_transformers_deepseek_v3():
+@pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (16, 4), (32, 8)])
+def test_the_picks_and_gates_are_those_of_transformers_deepseek_v3(experts, top_k):
     transformers = pytest.importorskip("transformers")
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 
-    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "n_routed_experts": 16, "num_experts_per_tok": 4}
+    sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "n_routed_experts": experts, "num_experts_per_tok": top_k}
     peer = DeepseekV3MoE(
         transformers.DeepseekV3Config(**sizes, n_group=4, topk_group=2, n_shared_experts=2, routed_scaling_factor=1.0)
     )
-    layer = MoE(16, 8, 16, 4, scores="sigmoid", bias_rate=0.1, groups=4, top_groups=2, shared=2)
+    layer = MoE(16, 8, experts, top_k, scores="sigmoid", bias_rate=0.1, groups=4, top_groups=2, shared=2)
     layer.router.balance_bias.uniform_(0, 0.2)
     gate, up = layer.shared.up.weight.chunk(2)
     peer.load_state_dict(
@@ -130,6 +132,39 @@ def test_the_bias_picks_but_does_not_weigh():
 def test_groups_are_ranked_by_their_best_scores_together():
     layer = given_logits(4, 2, scores="sigmoid", groups=2)
     assert routed(layer, logits_of(0.9, 0.1, 0.6, 0.5)).expert.tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("top_k", "options", "group"),
+    [
+        (1, {"group_scores": None}, 0),
+        (1, {}, 1),
+        (1, {"group_scores": 3}, 2),
+        (3, {}, 2),
+        (3, {"bias_rate": 0.1}, 1),
+        (3, {"scores": "sigmoid"}, 1),
+        (3, {"scores": "sigmoid", "group_scores": None}, 2),
+        (3, {"group_scores": 1}, 0),
+    ],
+)
+def test_how_many_scores_rank_a_group(top_k, options, group):
+    """The first group has the best score, the second the best two, and the third the best three."""
+    scores = torch.tensor([[0.5, 0.01, 0.01, 0.4, 0.4, 0.01, 0.3, 0.3, 0.3]])
+    logits = scores.logit() if "scores" in options else scores.log()
+    assert (routed(given_logits(9, top_k, groups=3, **options), logits).expert // 3).tolist() == [[group] * top_k]
+
+
+def test_a_router_works_from_a_config_that_still_says_auto():
+    class Reading(Router):
+        def __init__(self, width, config):
+            super().__init__(width, config)
+            self.seen = config.balance_weight, config.group_scores
+
+    config, tokens = MoEConfig(groups=4, top_groups=2), torch.randn(9, 6)
+    assert build_router(Reading, 6, config, seed=0).seen == (0.01, 2)
+    router, layer = Router(6, config), MoE(6, 5, 8, 2, groups=4, top_groups=2)
+    router.load_state_dict(layer.router.state_dict())
+    assert_close(router(tokens, torch.zeros(9, dtype=torch.int64), 1).aux_loss / 9, layer(tokens[None])[1])
 
 
 @pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
@@ -291,6 +326,9 @@ def test_a_config_finds_a_routers_module_in_the_working_folder_and_imports_nothi
         ({"groups": 3}, "^experts=4 does not divide by groups=3"),
         ({"top_groups": 2}, "^top_groups=2 is above groups=1"),
         ({"groups": 4}, "^top_k=2 is above the 1 experts"),
+        ({"group_scores": 2}, "^group_scores=2 ranks groups, but top_groups=1 of groups=1 shuts none"),
+        ({"groups": 2, "group_scores": 3}, "^group_scores=3 is above the 2 experts"),
+        ({"groups": 4, "top_groups": 2, "group_scores": 1}, "group_scores=1, .* would change no token's experts"),
         ({"scores": "tanh"}, "one of softmax, sigmoid"),
         ({"router": lambda *_: torch.nn.Linear(6, 4)}, "must give a raymoe.Router, not Linear"),
         ({"router": "my.Router"}, "must be a subclass of raymoe.Router"),

@@ -52,6 +52,19 @@ def test_a_preset_passes_the_gradient_check_and_has_the_counted_size(preset):
     assert sizes(config.model).total == sum(parameter.numel() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("preset", ["grouped", "deepseek"])
+def test_a_presets_group_limit_changes_some_tokens_experts_unless_its_run_stored_null(preset):
+    x = torch.randn(1, 200, 128)
+
+    def load(changes):
+        model = Decoder(Config.from_flat(PRESETS[preset] | {"model.layers": 2} | changes).model, seed=0)
+        return model.materialize(CPU, torch.float32).blocks[1].mlp.moe(x)[2].load.tolist()
+
+    assert (
+        load({}) != load({"model.moe.groups": 1, "model.moe.top_groups": 1}) == load({"model.moe.group_scores": None})
+    )
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -104,9 +117,12 @@ def test_the_check_finds_state_that_is_ignored(buffer):
 
 
 @pytest.mark.parametrize("expert", [1, 2, 8, 64])
-@pytest.mark.parametrize(("groups", "top_groups", "top_k"), [(8, 4, 8), (4, 1, 8), (256, 3, 3), (2, 1, 1), (8, 7, 2)])
-def test_shrinking_keeps_a_group_shut_and_a_choice_in_the_others(expert, groups, top_groups, top_k):
-    moe = {"experts": 256, "groups": groups, "top_groups": top_groups, "top_k": top_k}
+@pytest.mark.parametrize(
+    ("groups", "top_groups", "top_k", "counted"),
+    [(8, 4, 8, 32), (4, 1, 8, 1), (256, 3, 3, "auto"), (2, 1, 1, "auto"), (8, 7, 2, None)],
+)
+def test_shrinking_keeps_a_group_shut_and_a_choice_in_the_others(expert, groups, top_groups, top_k, counted):
+    moe = {"experts": 256, "groups": groups, "top_groups": top_groups, "top_k": top_k, "group_scores": counted}
     layout = {"cluster.workers": expert, "parallel.expert": expert, "train.global_batch": 64}
     toy = shrink(Config.from_flat(flat(moe, "model.moe.") | layout))
     moe = toy.model.moe

@@ -66,9 +66,9 @@ class MoEConfig(Section):
         None, "Your own router: `_target_` names a subclass of `raymoe.Router`, and further keys are its arguments."
     )
     group_scores: int | None = auto_key(
-        2,
+        None,
         "A group is ranked by the sum of this many of its best scores. `null` is `top_k / top_groups`, as in"
-        " Megatron-Core.",
+        " Megatron-Core. `auto` is that but at least 2, or DeepSeek-V3's 2 with a bias or sigmoid scores.",
         at_least=1,
     )
 
@@ -76,6 +76,13 @@ class MoEConfig(Section):
     def active_hidden(self) -> int:
         """The inner width of all the experts that one token goes through."""
         return (self.top_k + self.shared) * self.hidden
+
+    def defaults_here(self) -> dict[str, Any]:
+        values = super().defaults_here()
+        if self.top_groups < self.groups < self.experts:  # else no count could change a token's experts
+            counted = 2 if self.bias_rate or self.scores == "sigmoid" else max(2, self.top_k // self.top_groups)
+            values[f"{self.prefix}group_scores"] = min(counted, self.experts // self.groups)
+        return values
 
     def check_together(self) -> None:
         if self.top_k > self.experts:
@@ -88,6 +95,8 @@ class MoEConfig(Section):
                 " from the task. Leave renormalize out."
             )
         self._check_groups()
+        if isinstance(self.group_scores, int):
+            self._check_group_scores(self.group_scores)
         if self.router is not None:
             _check_router(self.router)
 
@@ -114,6 +123,19 @@ class MoEConfig(Section):
                 f"model.moe.top_k={self.top_k} is above the {within_reach} experts in"
                 f" model.moe.top_groups={self.top_groups} of model.moe.groups={self.groups}."
                 " Raise top_groups, or lower top_k."
+            )
+
+    def _check_group_scores(self, counted: int) -> None:
+        setting, size = f"model.moe.group_scores={counted}", self.experts // self.groups
+        limit = f"model.moe.top_groups={self.top_groups} of model.moe.groups={self.groups}"
+        if self.top_groups == self.groups:
+            raise ConfigError(f"{setting} ranks groups, but {limit} shuts none. Leave group_scores out, or add groups.")
+        if counted > size:
+            raise ConfigError(f"{setting} is above the {size} experts in each of model.moe.groups={self.groups}.")
+        if counted == 1 and self.top_k <= self.top_groups:
+            raise ConfigError(
+                f"With {setting}, {limit} would change no token's experts: its best model.moe.top_k={self.top_k}"
+                " are always in its best groups. Leave group_scores out, or lower top_groups."
             )
 
 

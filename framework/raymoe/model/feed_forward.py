@@ -53,6 +53,7 @@ class MoEBranch(nn.Module):
             bias_rate=moe.bias_rate,
             groups=moe.groups,
             top_groups=moe.top_groups,
+            group_scores=moe.group_scores,
             shared=moe.shared,
             noise=moe.noise,
             truncate=moe.truncate,

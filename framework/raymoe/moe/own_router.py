@@ -54,7 +54,7 @@ def build_router(make: MakeRouter, width: int, config: MoEConfig, seed: int) -> 
         raise ConfigError("router must be a subclass of raymoe.Router or a partial of one, not an instance or a name.")
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        router = make(width, config)
+        router = make(width, config.resolved())
     if not isinstance(router, Router):
         raise ConfigError(f"router={make!r} must give a raymoe.Router, not {type(router).__name__}.")
     if "balance_bias" not in getattr(router, "_buffers", ()):

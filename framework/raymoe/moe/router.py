@@ -51,7 +51,7 @@ class Router(nn.Module):
 
     def __init__(self, width: int, config: MoEConfig) -> None:
         super().__init__()
-        self.config, experts = config, config.experts
+        self.config, experts = config.resolved(), config.experts
         drawn = torch.randn(experts, width, dtype=torch.float32) * (3 * width) ** -0.5
         self.weight = nn.Parameter(drawn.to(torch.get_default_dtype()))
         even = torch.full((experts,), 1 / experts, dtype=torch.promote_types(self.weight.dtype, torch.float32))
@@ -117,7 +117,7 @@ class Router(nn.Module):
         if config.top_groups == config.groups:
             return scores
         grouped = scores.unflatten(1, (config.groups, config.experts // config.groups))
-        merit = grouped.topk(max(config.top_k // config.top_groups, 1)).values.sum(-1)
+        merit = grouped.topk(config.group_scores or max(config.top_k // config.top_groups, 1)).values.sum(-1)
         shut = torch.ones_like(merit, dtype=torch.bool).scatter_(1, merit.topk(config.top_groups).indices, False)
         return grouped.masked_fill(shut[..., None], -torch.inf).flatten(1)
 

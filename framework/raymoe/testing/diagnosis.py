@@ -33,7 +33,9 @@ SUSPECTS = {
         Suspect({"model.moe.scores": "softmax"}, "sigmoid scores"),
         Suspect({"model.moe.bias_rate": 0.0}, "the balancing bias"),
         Suspect({"model.moe.balance_over": "sequence"}, "balancing over the global batch"),
-        Suspect({"model.moe.groups": 1, "model.moe.top_groups": 1}, "the choice of groups"),
+        Suspect(
+            {"model.moe.groups": 1, "model.moe.top_groups": 1, "model.moe.group_scores": None}, "the choice of groups"
+        ),
         Suspect({"model.moe.shared": 0}, "the shared experts"),
         Suspect({"model.moe.router": None}, "your router, which must treat each token on its own"),
         Suspect({"data.packing": True}, "pad removal, and the count of real tokens"),

@@ -82,7 +82,9 @@ def _best(values: Sequence[float], count: int) -> list[int]:
 
 
 def _shut_experts(values: list[float], config: MoEConfig) -> list[int]:
-    size, counted = config.experts // config.groups, max(config.top_k // config.top_groups, 1)
+    size, counted = config.experts // config.groups, config.group_scores
+    if counted is None:
+        counted = max(config.top_k // config.top_groups, 1)
     merits = [sum(sorted(values[first : first + size])[-counted:]) for first in range(0, config.experts, size)]
     open_groups = _best(merits, config.top_groups)
     return [expert for expert in range(config.experts) if expert // size not in open_groups]

@@ -62,11 +62,14 @@ def _routing(config: Config) -> dict[str, Any]:
     experts = held * group
     top_k = experts if moe.top_k == moe.experts else min(moe.top_k, 3)
     groups = top_groups = 1
+    counted = moe.group_scores
     if moe.top_groups < moe.groups:  # one group stays shut, and the open ones still leave a choice
         top_groups, top_k = min(moe.top_groups, 2), min(moe.top_k, 4)
         groups = top_groups + 1
         step = math.lcm(group, groups)
         experts = step * math.ceil(max(groups * (top_k // top_groups + 1), 2 * group, 6) / step)
+        if isinstance(counted, int):
+            counted = min(counted, experts // groups)
     # Pads and the depth gate each take about half of the tokens. The slots hold three quarters of the rest.
     tight = 0.75 * (1 if config.data.packing else 0.5) * (0.5 if config.model.depth.skip else 1)
     return {
@@ -74,6 +77,7 @@ def _routing(config: Config) -> dict[str, Any]:
         "model.moe.top_k": top_k,
         "model.moe.groups": groups,
         "model.moe.top_groups": top_groups,
+        "model.moe.group_scores": counted,
         "model.moe.shared": min(moe.shared, 2),
         "model.moe.capacity_factor": moe.capacity_factor and min(moe.capacity_factor, tight),
     }
