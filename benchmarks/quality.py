@@ -16,13 +16,13 @@ from raymoe_launch.compose import compose
 
 NANOGPT_TOKENS, NANOGPT_PARAMETERS, NANOGPT_LOSS = 2000 * 12 * 64, 804_096, 1.88
 LOSS = "validation loss"
-DENSE, NOT_CAUSAL = "dense", "by_score"
+DENSE = "dense"
 VARIANTS = {
     "softmax": "",
     DENSE: "model=dense",
     **{name: f"router={name}" for name in ("sigmoid", "loss_free", "global_batch", "shared", "deepseek", "grouped")},
     **{f"capacity {factor}": f"model.moe.capacity_factor={factor}" for factor in (1.0, 1.25)},
-    **{name: f"router={name}" for name in (NOT_CAUSAL, "noisy", "dense_first")},
+    **{name: f"router={name}" for name in ("by_score", "noisy", "dense_first")},
 }
 
 
@@ -55,17 +55,17 @@ def run(options: Options) -> Result:
             print(f"{name}, seed {seed}: {outcome}", flush=True)
             outcomes[name, seed] = outcome
     rows = {name: _row(name, configs[name, 0], [outcomes[name, seed] for seed in seeds]) for name in VARIANTS}
-    shipped, best = rows[shipped_name], min(row[LOSS] for name, row in rows.items() if name != NOT_CAUSAL)
+    shipped, best = rows[shipped_name], min(row[LOSS] for row in rows.values())
     tokens = preset.train.steps * preset.train.global_batch * preset.model.seq_len
     notes = [
         f"{tokens:,} tokens of {Path(str(options.data)).name}, with the loss over the whole held-out tenth."
         f" nanoGPT reports {NANOGPT_LOSS} on Tiny Shakespeare. Drops and loads are from the last tenth of the steps."
-        f" `model=shakespeare` is the row {shipped_name}. {NOT_CAUSAL} sees a little of the future."
+        f" `model=shakespeare` is the row {shipped_name}."
     ]
     targets = [
         Target("Mean validation loss", shipped[LOSS], "at most", 1.65, ""),
         Target("Against the dense model's", shipped[LOSS] / rows[DENSE][LOSS], "below", 1),
-        Target("Against the best causal row's", shipped[LOSS] / best, "at most", 1),
+        Target("Against the best row's", shipped[LOSS] / best, "at most", 1),
         Target("Dead experts", shipped["dead experts"], "at most", 0, ""),
         Target("Tokens against nanoGPT's", tokens / NANOGPT_TOKENS, "at most", 1),
         Target("Active parameters against nanoGPT's", shipped["active"] / NANOGPT_PARAMETERS, "at most", 1),

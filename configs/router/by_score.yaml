@@ -1,4 +1,4 @@
 # @package _global_
-# A full expert keeps a sequence's best requests. Not causal.
+# In training, a full expert keeps a sequence's best requests.
 model:
   moe: {capacity_factor: 1.25, truncate: score}

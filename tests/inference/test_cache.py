@@ -1,17 +1,21 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from raymoe.config import ConfigError
+from raymoe.data import Batch
 from raymoe.inference.generation import Context
 from raymoe.model.decoder import Decoder
-from raymoe.train.passes import autocast
+from raymoe.train.passes import autocast, evaluate
 from tests.runs import CPU, small
 
 TIGHT = {"model.moe.capacity_factor": 0.5}
+BY_SCORE = TIGHT | {"model.moe.truncate": "score"}
 VARIANTS = {
     "default": {},
     "capacity": TIGHT,
@@ -25,10 +29,9 @@ VARIANTS = {
     "sigmoid and bias": TIGHT | {"model.moe.scores": "sigmoid", "model.moe.bias_rate": 0.1},
     "groups and shared": TIGHT | {"model.moe.groups": 2, "model.moe.top_groups": 1, "model.moe.shared": 1},
     "noise, global balance": TIGHT | {"model.moe.noise": 1.0, "model.moe.balance_over": "batch"},
-    "by score, dropless": {"model.moe.truncate": "score"},
+    "by score": BY_SCORE,
     "own router": TIGHT | {"model.moe.router": {"_target_": "examples.cosine_router.CosineRouter"}},
 }
-BY_SCORE = TIGHT | {"model.moe.truncate": "score"}
 
 
 def build(changes, dtype=torch.float64):
@@ -86,8 +89,18 @@ def test_a_context_of_one_position_still_moves_on():
         assert_close(context.extend([token]), model(torch.tensor([[token]])).logits[0, -1])
 
 
-def test_truncation_by_score_is_never_cached():
-    model, inputs = build(BY_SCORE), torch.randint(256, (1, 4))
+def test_validation_is_causal_where_training_truncates_by_score():
+    model, ids = build(BY_SCORE).train(), torch.randint(256, (3, 17))
+    inputs, targets = ids[:, :-1], ids[:, 1:]
+    loss = evaluate(model, [Batch(inputs.numpy(), targets.numpy(), np.zeros((3, 16), bool))], "fp64", CPU).loss
+    in_training = model(inputs, None, targets).loss.item() / 48
+    from_the_past = torch.stack([model.eval()(inputs[:, :end]).logits[:, -1] for end in range(1, 17)], dim=-1)
+    assert loss == pytest.approx(F.cross_entropy(from_the_past, targets).item(), abs=1e-11)
+    assert loss != pytest.approx(in_training, abs=1e-4)
+
+
+def test_truncation_by_score_is_never_cached_in_training():
+    model, inputs = build(BY_SCORE).train(), torch.randint(256, (1, 4))
     cache = model.new_cache()
     model.next_logits(inputs, cache)
     with pytest.raises(ConfigError, match="not causal"):

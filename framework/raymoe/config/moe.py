@@ -59,7 +59,8 @@ class MoEConfig(Section):
     )
     truncate: str = key(
         "position",
-        "The requests of a sequence that a full expert keeps: the first, or the best. `score` is not causal.",
+        "The requests of a sequence that a full expert keeps in training: the first, or the best. Evaluation keeps the"
+        " first, so it is causal.",
         choices=("position", "score"),
     )
     router: dict[str, Any] | None = key(

@@ -77,8 +77,6 @@ class Context:
         if len(self.tokens) > config.seq_len:
             self.tokens = self.tokens[-min(max(len(more), (config.seq_len + 1) // 2), config.seq_len) :]
             self.cache.clear()
-        if not is_causal(config):  # a new token may take an earlier one's slot, so nothing can be kept
-            self.cache.clear()
         inputs = torch.tensor([self.tokens[len(self.cache) :]], device=self.cache.rotary.cos.device)
         return self.model.next_logits(inputs, self.cache)[0]
 

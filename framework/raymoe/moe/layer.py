@@ -121,8 +121,10 @@ class MoE(nn.Module):
             raise ValueError(f"x must be [batch, length, {self.width}], not {tuple(x.shape)}.")
         if padding is not None and padding.shape != x.shape[:2]:
             raise ValueError(f"padding must be [batch, length] = {tuple(x.shape[:2])}, not {tuple(padding.shape)}.")
-        if _taken is not None and self.capacity is not None and self.router.config.truncate == "score":
-            raise ConfigError("model.moe.truncate=score is not causal, so a sequence cannot be routed in pieces.")
+        # A later token's score can take an earlier one's slot, so evaluation serves requests by position.
+        by_score = self.training and self.capacity is not None and self.router.config.truncate == "score"
+        if by_score and _taken is not None:
+            raise ConfigError("model.moe.truncate=score is not causal in training, so a cache needs eval mode.")
         batch, length, _ = x.shape
         experts, top_k = self.router.config.experts, self.router.config.top_k
         with record_function("raymoe.route"):
@@ -139,7 +141,7 @@ class MoE(nn.Module):
                 experts=experts,
                 fan_out=top_k,
                 capacity=self.capacity,
-                precedence=routing.precedence,
+                precedence=routing.precedence if by_score else None,
                 taken=_taken,
             )
             gates = routing.gates.flatten().index_select(0, request)

@@ -33,7 +33,7 @@ def reference_moe(
 ) -> ReferenceMoE:
     """One sequence at a time, with every expert run on every real token and then masked.
 
-    `noise` [batch, length, experts] is added to the logits as it is.
+    It truncates as in training. `noise` [batch, length, experts] is added to the logits as it is.
     """
     weights, config = _in_fp64(weights), config.resolved()
     router, w_in, w_out = _within(weights, "router."), weights["experts.w_in"], weights["experts.w_out"]

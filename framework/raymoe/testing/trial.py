@@ -13,6 +13,7 @@ from raymoe.comm.layout import Layout
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Corpus, prepare_corpus
+from raymoe.moe.layer import MoE
 from raymoe.moe.own_router import build_router, named_router
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.findings import DELTA, Coverage, has_pairs
@@ -62,6 +63,9 @@ class Trial:
     def real(self, *, randomness: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The task and auxiliary losses, the gradient and its copies' spread, from the code that trains."""
         self.trainer.model.train(randomness).zero_grad()
+        for module in self.trainer.model.modules():
+            if isinstance(module, MoE):  # it truncates as in training, while its router draws no noise
+                module.training = True
         result = self.trainer.gradients(self._batches, self.coverage.step)
         self.trainer.model.train()
         return self.layout.sum(torch.stack(result.losses).sum(0)) / self._divisors, *self.whole.gradients()
