@@ -1,9 +1,13 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from raymoe import gradients
+from raymoe.config import ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.model import loss as loss_module
 from raymoe.model.decoder import Decoder
@@ -49,6 +53,52 @@ def test_losses_and_raw_gradients_equal_the_reference(variant):
         rtol=1e-9,
         atol=1e-11,
     )
+
+
+class Adapter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.project = nn.Embedding(3, 4), nn.Linear(4, 4)
+        self.register_buffer("order", torch.arange(5), persistent=False)
+
+    def reset_parameters(self):
+        self.order = torch.arange(5)
+        nn.init.zeros_(self.project.weight)
+
+
+def extended(place, name, addition, seed=0):
+    model = Decoder(small({"model.moe.shared": 1}).model, seed)
+    setattr(model.get_submodule(place), name, addition)
+    return model.materialize(CPU, torch.float64)
+
+
+@pytest.mark.parametrize("place", ["", "blocks.1", "blocks.1.mlp.moe"])
+def test_a_module_that_we_do_not_know_initialises_itself_from_the_seed_alone(place):
+    adapters = [Adapter() for _ in range(3)]
+    random_state = torch.get_rng_state()
+    model = extended(place, "adapter", adapters[0])
+    assert torch.equal(torch.get_rng_state(), random_state)
+    torch.manual_seed(1)
+    extended(place, "adapter", adapters[1])
+    extended(place, "adapter", adapters[2], seed=1)
+    first, again, other = adapters
+    assert_close(first.state_dict(), again.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(first.table.weight, other.table.weight)
+    assert first.order.tolist() == [0, 1, 2, 3, 4]
+    assert not first.project.weight.any()
+    assert 0 < first.project.bias.abs().max() <= 0.5
+    ours = {name: weight for name, weight in model.state_dict().items() if "adapter" not in name}
+    assert_close(ours, build({"model.moe.shared": 1}).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "place", ["", "blocks.0", "norm", "blocks.0.attention.qkv", "blocks.1.mlp.moe.experts", "blocks.1.mlp.moe.router"]
+)
+@pytest.mark.parametrize("addition", [nn.Parameter(torch.ones(2)), nn.Buffer(torch.ones(2, dtype=torch.bool))])
+def test_a_tensor_that_nothing_initialises_is_refused_by_name(place, addition):
+    name = "router.scale" if "router" in place else f"{place}.scale".lstrip(".")
+    with pytest.raises(ConfigError, match=f"Nothing initialises {name}"):
+        extended(place, "scale", copy.deepcopy(addition))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

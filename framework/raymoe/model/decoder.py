@@ -16,13 +16,12 @@ from raymoe.config import ModelConfig, ParallelConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.model.block import Block, Pass
 from raymoe.model.cache import Cache
-from raymoe.model.depth import DepthGate
+from raymoe.model.initial import initialize
 from raymoe.model.loss import summed_cross_entropy
 from raymoe.model.norm import RMSNorm
 from raymoe.model.rotary import rotary_tables
-from raymoe.moe.layer import MoE, MoEStats
+from raymoe.moe.layer import MoEStats
 from raymoe.moe.padding import PadRemover
-from raymoe.moe.weights import draw_
 
 
 class Output(NamedTuple):
@@ -57,24 +56,17 @@ class Decoder(nn.Module):
     def materialize(
         self, device: torch.device, dtype: torch.dtype, after_block: Callable[[nn.Module], None] | None = None
     ) -> "Decoder":
-        """Draws each weight from (seed, its name). `after_block` can shard a block before the next one exists."""
+        """Draws each weight from (seed, its name). `after_block` can shard a block before the next one exists.
+
+        A tensor that is not of our own modules must be set by a `reset_parameters` within its block, or is refused.
+        """
         output_gain = (2 * self.config.layers) ** -0.5  # so that the stream's scale does not grow with depth
-        for prefix, part in [*self.blocks.named_modules(prefix="blocks"), *self.named_children()]:
-            if part is self.blocks or prefix.count(".") > 1:
-                continue
-            part.to(dtype).to_empty(device=device)
-            for name, module in part.named_modules(prefix=prefix):
-                if ".moe." in name:  # a MoE draws all of its own parts
-                    continue
-                seed = derive_seed(self.seed, name)
-                if isinstance(module, MoE):
-                    module.initialize(seed, output_gain)
-                elif isinstance(module, nn.Linear | DepthGate):
-                    draw_(module.weight, seed, output_gain if name.endswith(".out") else 1.0)
-                if isinstance(module, RMSNorm):
-                    nn.init.ones_(module.weight)
-                elif isinstance(module, DepthGate):
-                    nn.init.zeros_(module.bias)
+        self.to(dtype)
+        outer = [(name, part) for name, part in self.named_children() if part is not self.blocks]
+        for name, holder in ("", self), ("blocks", self.blocks):
+            initialize(holder, name, self.seed, output_gain, device, recurse=False)
+        for name, part in [*((f"blocks.{layer}", block) for layer, block in enumerate(self.blocks)), *outer]:
+            initialize(part, name, self.seed, output_gain, device)
             if after_block and isinstance(part, Block):
                 after_block(part)
         return self

@@ -98,6 +98,10 @@ class MoE(nn.Module):
         fresh = build_router(self._make_router, self.width, self.router.config, derive_seed(seed, "router"))
         values = dict([*fresh.named_parameters(), *fresh.named_buffers()])
         for name, tensor in [*self.router.named_parameters(), *self.router.named_buffers()]:
+            if name not in values:
+                raise ConfigError(
+                    f"Nothing initialises router.{name}. Make it in the __init__ of a subclass of Router."
+                )
             tensor.detach().copy_(values[name].detach())
         self.experts.initialize(derive_seed(seed, "experts"), output_gain)
         if self.shared is not None:
