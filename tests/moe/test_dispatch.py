@@ -78,7 +78,7 @@ def test_second_derivatives_cross_the_all_to_all(workers):
 
 def seeded_weights():
     torch.manual_seed(0)
-    return MoE(6, 5, 8, 2, group=layout_of(2).expert_group).state_dict()
+    return dict(MoE(6, 5, 8, 2, group=layout_of(2).expert_group).named_parameters())
 
 
 def test_one_seed_gives_different_experts_and_equal_replicas(workers):

@@ -1,6 +1,7 @@
 """Clipping by the norm of the whole model's gradient, wherever its parts live."""
 
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,22 +16,24 @@ def clip_grad_norm(model: nn.Module, max_norm: float | None, layout: Layout) -> 
     A norm that is not finite leaves the gradients alone: skip the update. `max_norm=None` only measures.
     """
     experts = expert_parameters(model, layout)
-    grads, copies = [], []
-    for parameter in model.parameters():
-        if parameter.grad is not None:
-            grads.append(local_part(parameter.grad))
-            if hasattr(parameter, "to_local"):
-                copies.append(1)
-            else:
-                copies.append(layout.replicas if parameter in experts else layout.workers)
+    held: list[tuple[Any, int]] = [
+        (parameter.grad, layout.replicas if parameter in experts else layout.workers)
+        for parameter in model.parameters()
+        if parameter.grad is not None
+    ]
+    parts: list[tuple[torch.Tensor, float]] = [each for each in held if not hasattr(each[0], "to_local")]
+    if spread := [each for each in held if hasattr(each[0], "to_local")]:
+        from raymoe.comm.meshes import parts_and_copies
+
+        parts += parts_and_copies(spread, layout)
     squares = torch.zeros((), dtype=torch.float64, device=next(model.parameters()).device)
-    if grads:
-        norms = torch.stack([_norm(grad) for grad in grads]).double()
-        squares += (norms.square() / norms.new_tensor(copies)).sum()
+    if parts:
+        norms = torch.stack([_norm(part) for part, _ in parts]).double()
+        squares += (norms.square() / norms.new_tensor([copies for _, copies in parts])).sum()
     norm = math.sqrt(layout.sum(squares).item())
     if max_norm is not None and max_norm < norm < math.inf:
-        for grad in grads:
-            grad.mul_(max_norm / norm)
+        for grad, _ in held:
+            local_part(grad).mul_(max_norm / norm)
     return norm
 
 

@@ -55,9 +55,22 @@ def expert_parameters(model: nn.Module, layout: Layout) -> set[Tensor]:
                 f"A MoE is sharded over ranks {ranks}, but the layout has expert={layout.expert}."
                 " Build it with group=layout.expert_group."
             )
+        for parameter in shard.parameters():
+            check_apart(parameter, shard.group)
     return {parameter for shard in shards for parameter in shard.parameters()}
 
 
+def check_apart(experts: Tensor, group: ProcessGroup) -> None:
+    """Refuses a mesh that joins workers with different experts, whose pieces FSDP would gather into one."""
+    if hasattr(experts, "device_mesh"):
+        ranks = experts.device_mesh.mesh.flatten().tolist()
+        if len(set(ranks) & set(dist.get_process_group_ranks(group))) > 1:
+            raise ConfigError(
+                f"A MoE's experts are a DTensor on ranks {ranks}, which hold different experts. Shard them over"
+                " layout.replica_group, or give them to fully_shard as ignored_params."
+            )
+
+
 def local_part(tensor: Tensor) -> Tensor:
-    """The part of a tensor that this worker holds: all of it, unless FSDP has made it a DTensor."""
+    """The part of a tensor that this worker holds: all of it, unless it is a DTensor."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

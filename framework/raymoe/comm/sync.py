@@ -23,7 +23,8 @@ class GradientSync:
     """Takes the place of DistributedDataParallel, which would average different experts.
 
     Dense gradients are summed over all workers, and an expert's over its replicas. Nothing is averaged, so divide
-    each worker's loss by the count of the global batch. Weights are not broadcast: seed the workers alike.
+    each worker's loss by the count of the global batch. Every worker must build it: if their weights differ, they
+    take those of the first worker that holds them.
     """
 
     def __init__(self, model: nn.Module, layout: Layout, *, bucket_mb: float = 25.0, overlap: bool = True) -> None:
@@ -31,11 +32,18 @@ class GradientSync:
         self._overlap = overlap
         self.meter = Meter()
         experts = expert_parameters(model, layout)
+        _agree(model, experts, layout)
+        self._meshes = None
+        if any(hasattr(parameter, "to_local") for parameter in self._parameters):
+            from raymoe.comm.meshes import MeshSync
+
+            self._meshes = MeshSync(model, experts, layout)
+        self._parameters = [parameter for parameter in self._parameters if not hasattr(parameter, "to_local")]
         self._buckets: list[_Bucket] = []
         filling: dict[tuple[ProcessGroup, torch.dtype], _Bucket] = {}
         for parameter in reversed(self._parameters):  # about the order in which backward finishes them
             group = layout.replica_group if parameter in experts else layout.world_group
-            if group is None or hasattr(parameter, "to_local"):  # FSDP reduces its own
+            if group is None:
                 continue
             bucket = filling.setdefault((group, parameter.dtype), _Bucket(group))
             bucket.parameters.append(parameter)
@@ -79,6 +87,8 @@ class GradientSync:
         with self.meter.waiting(loss.device):
             for work in started:
                 work.wait()
+            if self._meshes:
+                self._meshes.finish()
 
     @torch.no_grad()
     def _start(self, bucket: _Bucket) -> dist.Work:
@@ -89,3 +99,26 @@ class GradientSync:
         size = bucket.group.size()
         self.meter.gradient_bytes += 2 * flat.nbytes * (size - 1) // size  # what a ring sends
         return dist.all_reduce(flat, group=bucket.group, async_op=True)
+
+
+@torch.no_grad()
+def _agree(model: nn.Module, experts: set[Tensor], layout: Layout) -> None:
+    """Workers that were seeded alike, as most are, exchange only the sum of each parameter."""
+    plain, state = (
+        [each for each in tensors if not (hasattr(each, "to_local") or each.is_meta)]
+        for tensors in (model.parameters(), model.buffers())
+    )
+    for group, parameters, buffers in (
+        (layout.world_group, [each for each in plain if each not in experts], state),
+        (layout.replica_group, [each for each in plain if each in experts], []),
+    ):
+        if group is None or not parameters:
+            continue
+        sums = torch.stack([each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).real for each in parameters])
+        bounds = torch.stack([sums, -sums])
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+        if not torch.equal(bounds[0], -bounds[1]):
+            for tensor in [*parameters, *buffers]:
+                first = tensor.contiguous()
+                dist.broadcast(first, group=group, group_src=0)
+                tensor.copy_(first)

@@ -51,6 +51,10 @@ class Experts(ExpertShard):
         self.kernel, self.overlap, self.meter = config.kernel, overlap, Meter()
         self.w_in = nn.Parameter(torch.empty(held, 2 * config.hidden, width))  # the gate's rows, then the up's
         self.w_out = nn.Parameter(torch.empty(held, width, config.hidden))
+        if self.group is not None:
+            from raymoe.comm.state import spread_state  # DTensors are slow to import
+
+            spread_state(self)
 
     def initialize(self, seed: int, output_gain: float) -> None:
         for slot, expert in enumerate(self.ids):
