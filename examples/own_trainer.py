@@ -17,7 +17,7 @@ BATCH, LENGTH, WIDTH = 8, 16, 32
 
 def fit(steps: int = 60) -> list[float]:
     layout = Layout(expert=dist.get_world_size() if dist.is_initialized() else 1)
-    torch.manual_seed(0)  # alike on every worker: the routers are then equal, and the experts still differ
+    torch.manual_seed(0)  # alike on every worker, so that all draw the same batches
     layer = MoE(width=WIDTH, hidden=32, experts=8, top_k=2, bias_rate=0.001, group=layout.expert_group)
     sync = GradientSync(layer, layout)
     optimizer = torch.optim.AdamW(layer.parameters(), lr=1e-2)

@@ -290,6 +290,17 @@ def test_an_optimizer_takes_no_step_in_the_other_branch():
     assert x.tolist() == pytest.approx([0.5, 1.5])
 
 
+@pytest.mark.parametrize("name", ["StepLR", "CosineAnnealingWarmRestarts"])
+def test_a_scheduler_takes_no_step_in_the_other_branch(name):
+    optimizer = torch.optim.SGD([leaf([1.0])], lr=0.5)
+    scheduler = getattr(torch.optim.lr_scheduler, name)(optimizer, 2)
+    optimizer.step()
+    for holds in (False, False, True, False):
+        cond(holds, scheduler.step)
+    assert scheduler.last_epoch == 1
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5 if name == "StepLR" else 0.25)
+
+
 def test_a_fake_tensor_that_escapes_fails_loudly():
     escaped = []
     cond(True, None, lambda: escaped.append(torch.ones(2)))

@@ -174,6 +174,19 @@ def test_a_buffer_may_need_a_gradient(run):
 
 
 @either
+@pytest.mark.parametrize("norm", [functools.partial(F.batch_norm, training=True), F.instance_norm])
+def test_loose_statistics_move_once_beside_a_frozen_transformer_layer(run, norm):
+    frozen = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval().requires_grad_(False)
+    xs = pair(shape=(2, 9, 16))
+
+    def result(block):
+        statistics = torch.zeros(9), torch.ones(9)
+        return outcome(block, xs, lambda x: norm(x + frozen(x.detach()), *statistics), torch.tanh, xs), statistics
+
+    assert_close(result(run), result(stored), **SAME)
+
+
+@either
 def test_a_frozen_transformer_layer_takes_the_same_path_again(run):
     frozen = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval().requires_grad_(False)
     head, xs = nn.Linear(16, 16), pair(shape=(2, 9, 16))

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -81,8 +82,8 @@ class Conditions:
                     setattr(module, name, before.clone())
             if not self.stateless:
                 stack.enter_context(_uncompiled())
-                if not any(map(_may_fuse, self._modules)):
-                    stack.enter_context(_SpareRunningStatistics())
+                fused = any(map(_may_fuse, self._modules))
+                stack.enter_context(_spare_statistics_without_a_mode() if fused else _SpareRunningStatistics())
             yield
 
 
@@ -134,3 +135,25 @@ class _SpareRunningStatistics(TorchFunctionMode):
                 name: kwargs[name].clone() for name in ("running_mean", "running_var") if kwargs.get(name) is not None
             }
         return func(*args, **kwargs)
+
+
+@contextmanager
+def _spare_statistics_without_a_mode() -> Iterator[None]:
+    """The same, by wrapping the operators that the functional norms call. That reaches all threads, so it is rare."""
+    threads = {threading.get_ident()}
+
+    def spare(operator: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if threading.get_ident() in threads:
+            args = (
+                *args[:3],
+                *(None if statistic is None else statistic.clone() for statistic in args[3:5]),
+                *args[5:],
+            )
+        return operator(*args, **kwargs)
+
+    spared = {name: functools.partial(spare, getattr(torch, name)) for name in ("batch_norm", "instance_norm")}
+    try:
+        with mock.patch.multiple(torch, **spared):  # type: ignore[call-overload]
+            yield
+    finally:
+        threads.clear()  # another thread may put this wrapper back

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.nn.modules import module as module_hooks
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -139,14 +140,21 @@ def _modules_restored() -> Iterator[None]:
                 (box.update if isinstance(box, dict) else box.extend)(before)
 
 
-def _optimizers_refused() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _optimizers_refused() -> Iterator[None]:
     thread = threading.get_ident()
 
     def refuse(*_: object) -> None:
         if threading.get_ident() == thread:
-            raise RuntimeError("a probe steps no optimizer, whose state would fill with fake tensors")
+            raise RuntimeError("a probe steps no optimizer or scheduler, whose state would really change")
 
-    return register_optimizer_step_pre_hook(refuse)
+    def refuse_or_set(scheduler: LRScheduler, name: str, value: object) -> None:
+        refuse()
+        object.__setattr__(scheduler, name, value)
+
+    # Schedulers have no hook and many a `step` of their own, but each counts its steps before it sets a rate.
+    with register_optimizer_step_pre_hook(refuse), mock.patch.object(LRScheduler, "__setattr__", refuse_or_set):
+        yield
 
 
 @contextlib.contextmanager
