@@ -16,7 +16,10 @@ from torch.testing import assert_close
 
 from raymoe import GradientSync, Layout, MoE
 from raymoe.config import ConfigError
+from raymoe.model.decoder import Decoder
+from raymoe.train.build import build_model
 from tests.moe.test_dispatch import layout_of
+from tests.runs import CPU, small
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -97,6 +100,20 @@ def test_weights_and_moments_resume_on_another_layout_and_on_one_process(workers
     workers(4).run(save_a_step, tmp_path, before)
     for found in [*workers(4).run(resume, tmp_path, after), resume(tmp_path, ())]:
         assert_close(found, two_steps, **EXACT)
+
+
+def save_our_decoder(folder, expert):
+    config = small({"cluster.workers": 4, "parallel.expert": expert, "parallel.shard": True, "model.layers": 1})
+    dcp.save(build_model(config, layout_of(expert), CPU, torch.float64).state_dict(), checkpoint_id=folder)
+
+
+@pytest.mark.parametrize("expert", [2, 4])
+def test_our_decoder_under_fsdp_saves_whole(workers, tmp_path, expert):
+    workers(4).run(save_our_decoder, tmp_path, expert)
+    config = small({"model.layers": 1})
+    wanted, found = (Decoder(config.model, seed).materialize(CPU, torch.float64) for seed in (config.seed, 99))
+    dcp.load(found.state_dict(), checkpoint_id=tmp_path)
+    assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
 
 
 def through_a_file(state):
