@@ -51,6 +51,7 @@ class MoE(nn.Module):
         bias_rate: float = MoEConfig.bias_rate,
         groups: int = MoEConfig.groups,
         top_groups: int = MoEConfig.top_groups,
+        group_scores: int | None = MoEConfig.group_scores,
         shared: int = MoEConfig.shared,
         noise: float = MoEConfig.noise,
         truncate: str = MoEConfig.truncate,
@@ -74,6 +75,7 @@ class MoE(nn.Module):
                 bias_rate=bias_rate,
                 groups=groups,
                 top_groups=top_groups,
+                group_scores=group_scores,
                 shared=shared,
                 noise=noise,
                 truncate=truncate,
@@ -96,6 +98,10 @@ class MoE(nn.Module):
         fresh = build_router(self._make_router, self.width, self.router.config, derive_seed(seed, "router"))
         values = dict([*fresh.named_parameters(), *fresh.named_buffers()])
         for name, tensor in [*self.router.named_parameters(), *self.router.named_buffers()]:
+            if name not in values:
+                raise ConfigError(
+                    f"Nothing initialises router.{name}. Make it in the __init__ of a subclass of Router."
+                )
             tensor.detach().copy_(values[name].detach())
         self.experts.initialize(derive_seed(seed, "experts"), output_gain)
         if self.shared is not None:
@@ -119,8 +125,10 @@ class MoE(nn.Module):
             raise ValueError(f"x must be [batch, length, {self.width}], not {tuple(x.shape)}.")
         if padding is not None and padding.shape != x.shape[:2]:
             raise ValueError(f"padding must be [batch, length] = {tuple(x.shape[:2])}, not {tuple(padding.shape)}.")
-        if _taken is not None and self.capacity is not None and self.router.config.truncate == "score":
-            raise ConfigError("model.moe.truncate=score is not causal, so a sequence cannot be routed in pieces.")
+        # A later token's score can take an earlier one's slot, so evaluation serves requests by position.
+        by_score = self.training and self.capacity is not None and self.router.config.truncate == "score"
+        if by_score and _taken is not None:
+            raise ConfigError("model.moe.truncate=score is not causal in training, so a cache needs eval mode.")
         batch, length, _ = x.shape
         experts, top_k = self.router.config.experts, self.router.config.top_k
         with record_function("raymoe.route"):
@@ -137,7 +145,7 @@ class MoE(nn.Module):
                 experts=experts,
                 fan_out=top_k,
                 capacity=self.capacity,
-                precedence=routing.precedence,
+                precedence=routing.precedence if by_score else None,
                 taken=_taken,
             )
             gates = routing.gates.flatten().index_select(0, request)
