@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException, ValidationError
 
-from raymoe.config import Config, ConfigError
+from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Section, unknown_key, value_types
 from raymoe.config.run import FINETUNE
 from raymoe.train.settle import settle
@@ -69,11 +69,14 @@ class Composer:
     def _from_file(self, overrides: Sequence[str]) -> dict[str, Any]:
         """The file's keys. A preset that the command line chooses wins over those of a file with no defaults list."""
         overruled: set[str] = set()
+        is_saved = len(self._in_file) > len(KEYS) / 2  # so its keys were resolved, and not each of them chosen
         for group, _, choice in (line.lstrip("+").partition("=") for line in overrides if self._primary == PLAIN):
+            if is_saved and group in ("data.path", "data.sources", "data.validation"):
+                overruled |= DataConfig.auto_keys().keys()
             if (name := choice.strip("'\"")) in (presets := self.presets.get(group, {})):
                 keys = _preset_keys(presets, group, name)
                 # A preset with no keys stands for the defaults. In a saved config, those are what the others replaced.
-                if not keys and len(self._in_file) > len(KEYS) / 2:
+                if not keys and is_saved:
                     keys = {key for other in presets for key in _preset_keys(presets, group, other)}
                     keys = {key for key in keys if key.startswith("model.")}
                 overruled |= keys

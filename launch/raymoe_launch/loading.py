@@ -78,11 +78,11 @@ class RunOptions(Section):
     def tokenizer(self, saved: SavedRun) -> Tokenizer:
         return tokenizer_of(saved, self.changes.get(TOKENIZER))
 
-    def load(self, saved: SavedRun, changes: Mapping[str, Any] | None = None) -> "TrainedModel":
+    def load(self, saved: SavedRun) -> "TrainedModel":
         step = self.step_of(saved)
         from raymoe.inference import load_model  # only now, so that a mistake is reported before torch has loaded
 
-        changes = {name: value for name, value in (self.changes | dict(changes or {})).items() if name != "run.dir"}
+        changes = {name: value for name, value in self.changes.items() if name != "run.dir"}
         if changes.get(ROUTER):
             sys.path.append(os.getcwd())  # as in training
         return load_model(saved, step, changes)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from raymoe.config import ConfigError
 from raymoe.inference import load_model
 from raymoe.testing.reference import reference_losses
 from raymoe.train.saved import read_run
@@ -172,3 +173,14 @@ def test_a_router_that_a_run_names_is_imported_only_if_the_user_names_it_too(tex
 def test_a_mistake_is_named(run, argument, message, capsys):
     code, out, err = launch(capsys, "eval", f"run.dir={run}", argument)
     assert (code, out) == (2, "") and message in err
+
+
+def test_load_model_measures_the_text_that_its_changes_name(run, tmp_path, capsys):
+    (tmp_path / "other.txt").write_text("his sister rides a ship, and the king sails. " * 5)
+    printed = evaluated(capsys, run, f"data.path={tmp_path / 'other.txt'}")
+    for key in ("data.path", "data.validation"):
+        measured = load_model(str(run), changes={key: str(tmp_path / "other.txt")}).evaluate()
+        assert tuple(measured) == pytest.approx((printed["loss"], printed["tokens"]), abs=1e-6)
+    for key, value in {"data.path": "absent.txt", "data.field": "body", "data.holdout": "spread"}.items():
+        with pytest.raises(ConfigError, match=key):
+            load_model(str(run), changes={key: value})

@@ -180,3 +180,9 @@ def test_a_key_that_refers_to_an_auto_key_gets_its_number():
     config = compose(["run.dir=lr-${optim.lr}", "optim.weight_decay=${optim.lr}", "checkpoint.keep=Auto"])
     assert (config.run.dir, config.optim.weight_decay) == ("lr-0.003", 3e-3)
     assert (config.optim.lr, config.checkpoint.keep) == ("auto", "auto")
+
+
+def test_other_data_on_the_command_line_is_not_read_by_a_saved_configs_rules(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(compose(["data.documents=file", "data.holdout=tail"])))
+    assert compose([], tmp_path, "config").data.holdout == "tail"
+    assert compose(["data.path=records.jsonl"], tmp_path, "config").data == compose(["data.path=records.jsonl"]).data

@@ -1,7 +1,13 @@
 """A run's whole model in one process, whatever layout trained it."""
 
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +15,7 @@ import torch
 from raymoe.config import Config, ConfigError
 from raymoe.data import Corpus, Rows
 from raymoe.data.tokenizer import Tokenizer
+from raymoe.inference.held_out import PATHS, READING, other_path, other_text, own_text
 from raymoe.model.decoder import Decoder
 from raymoe.train import passes
 from raymoe.train.checkpoint import load_weights
@@ -25,20 +32,22 @@ class TrainedModel:
     step: int
     saved: SavedRun
     device: torch.device
+    other: Corpus | None = None  # the text that the changes name
 
     @property
     def precision(self) -> str:
         return passes.chosen_precision(self.config.train.precision, self.device)
 
     def tokenizer(self) -> Tokenizer:
-        return tokenizer_of(self.saved, self.config.data.tokenizer)
+        return tokenizer_of(self.saved, self.config.data.tokenizer, self.config.data.special_tokens)
 
     def held_out(self, corpus: Corpus | None = None) -> Rows:
         seq_len, packing = self.config.model.seq_len, self.config.data.packing
-        return Rows(corpus or self.saved.corpus(), split="validation", seq_len=seq_len, packing=packing)
+        corpus = corpus or self.other or own_text(self.saved, self.config)
+        return Rows(corpus, split="validation", seq_len=seq_len, packing=packing)
 
     def evaluate(self, corpus: Corpus | None = None) -> passes.Evaluation:
-        """The loss as training measures `val_loss`, on the run's own held-out text or on that of `corpus`."""
+        """The loss as training measures `val_loss`, on the held-out text of `corpus`, the changes or the run."""
         batches = passes.validation_batches(self.held_out(corpus), self.config.eval.sequences, self.config.micro_batch)
         return passes.evaluate(self.model, batches, self.precision, self.device)
 
@@ -51,11 +60,21 @@ def load_model(
 ) -> TrainedModel:
     """`step` is "last", "best" or a number. `changes` are config keys that leave the weights' shapes alone.
 
+    With `data.path` among them, `evaluate` measures all of that text, as `launch eval` does.
     A run with a router of your own loads only if `changes` names it again, as `model.moe.router._target_`.
     """
     saved = run if isinstance(run, SavedRun) else read_run(str(run))
-    config, step = _for_one_worker(saved, dict(changes or {})), saved.step(step)
-    device = device or _device(config.cluster.device)
+    changes, step = dict(changes or {}), saved.step(step)
+    path = other_path(saved, changes)
+    kept = {name: value for name, value in changes.items() if name not in (*PATHS, *READING)}
+    config = _for_one_worker(saved, ({"eval.sequences": None} if path else {}) | kept)
+    device, other = device or _device(config.cluster.device), None
+    if path:
+        with contextlib.ExitStack() as on_error:
+            scratch = tempfile.mkdtemp(prefix="raymoe-eval-")
+            on_error.callback(shutil.rmtree, scratch)
+            other = other_text(saved, config, changes, os.fspath(path), Path(scratch))
+            weakref.finalize(other, on_error.pop_all().close)
     model = Decoder(config.model, config.seed)
     dtype = torch.float64 if config.train.precision == "fp64" else torch.float32
     if config.model.moe.router:  # it may have buffers that no checkpoint holds
@@ -63,7 +82,7 @@ def load_model(
     else:  # drawing a large model's weights takes longer than loading them
         model.to(dtype).to_empty(device=device)
     load_weights(model, saved, step)
-    return TrainedModel(model.eval(), config, step, saved, device)
+    return TrainedModel(model.eval(), config, step, saved, device, other)
 
 
 def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:

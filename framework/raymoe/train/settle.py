@@ -116,7 +116,7 @@ def lacks_tokenizer(data: DataConfig) -> bool:
     return data.tokenizer is None and is_pretokenised(data.flat())
 
 
-def tokenizer_of(saved: "SavedRun", named: str | None) -> "Tokenizer":
+def tokenizer_of(saved: "SavedRun", named: str | None, special_tokens: bool | None = None) -> "Tokenizer":
     """A run's own, or the one that is `named` for a run on ids, which are not taken for bytes."""
     from raymoe.data.tokenizer import load_tokenizer
 
@@ -124,13 +124,14 @@ def tokenizer_of(saved: "SavedRun", named: str | None) -> "Tokenizer":
     if not lacks_tokenizer(data):
         if named not in (None, data.tokenizer):
             raise ConfigError(f"data.tokenizer={named}, but run.dir={saved.dir} has its own. Leave the key out.")
-        return saved.tokenizer()
+        return saved.tokenizer(special_tokens)
     if named is None:
         raise ConfigError(
             f"run.dir={saved.dir} read .bin ids, and has no tokenizer. Set data.tokenizer to the folder or id of the"
             " one that made them, or to bytes."
         )
-    if (tokenizer := load_tokenizer(named, data.special_tokens)).vocab > vocab:
+    specials = data.special_tokens if special_tokens is None else special_tokens
+    if (tokenizer := load_tokenizer(named, specials)).vocab > vocab:
         raise ConfigError(f"data.tokenizer={named} has {tokenizer.vocab:,} ids, but the model has only {vocab:,}.")
     return tokenizer
 

@@ -1,0 +1,54 @@
+"""The text that a loaded model is measured on: the run's own held-out rows, or all of another text."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raymoe.config import Config, ConfigError, DataConfig
+from raymoe.data import Corpus, prepare_corpus
+from raymoe.train.saved import SavedRun
+from raymoe.train.settle import lacks_tokenizer, tokenizer_of, with_index_types
+
+PATHS = ("data.path", "data.validation")
+READING = ("data.field", "data.prompt_field", "data.response_field", "data.bin_dtype")  # of one source alone
+_TOKENISING = ("data.documents", "data.special_tokens")
+
+
+def other_path(saved: SavedRun, changes: Mapping[str, Any]) -> str | None:
+    """The other text that `changes` name. Refuses data keys that could take no effect."""
+    stored = saved.config.flat()
+    changed = [name for name in changes if changes[name] != stored.get(name)]
+    for name in ("data.sources", "data.holdout"):
+        if name in changed:
+            raise ConfigError(f"{name} is for training. To measure other text, give its data.path.")
+    paths = {changes[name] for name in PATHS if changes.get(name)}
+    if len(paths) > 1:
+        raise ConfigError("data.path and data.validation both name the text to measure. Give one of them.")
+    unused = [name for name in (*PATHS, *READING, "data.documents") if name in changed]
+    if unused and not paths:
+        raise ConfigError(f"{unused[0]} is for other text than the run's. Give its data.path, or leave it out.")
+    return paths.pop() if paths else None
+
+
+def other_text(saved: SavedRun, config: Config, changes: Mapping[str, Any], path: str, scratch: Path) -> Corpus:
+    """All of it held out, and cut by the tokenizer that the run keeps, since the one it names may have changed."""
+    as_trained = ("data.packing", "data.isolate_documents", "data.too_long", *_TOKENISING)
+    keys = {name: config.flat()[name] for name in as_trained} | dict.fromkeys(PATHS, path)
+    data = DataConfig.from_flat(with_index_types(keys | {name: changes[name] for name in READING if name in changes}))
+    if not (lacks_tokenizer(config.data) and data.bin_dtype):
+        tokenizer_of(saved, config.data.tokenizer).save(scratch / "tokenizer")
+        data = dataclasses.replace(data, tokenizer=str(scratch / "tokenizer"))
+    inherited = [name for name in as_trained if name not in changes]
+    try:
+        return prepare_corpus(data, scratch / "tokens", vocab=config.model.vocab, inherited=inherited)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("data.validation", "data.path")) from None
+
+
+def own_text(saved: SavedRun, config: Config) -> Corpus:
+    data = config.data
+    if data.special_tokens != saved.config.data.special_tokens:
+        raise ConfigError("data.special_tokens cannot change the run's own tokens. Give the text's data.path too.")
+    corpus = dataclasses.replace(saved, config=config).corpus()
+    return dataclasses.replace(corpus, isolate_documents=data.isolate_documents, too_long=data.too_long)
