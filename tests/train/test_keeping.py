@@ -30,7 +30,7 @@ def diverge_and_recover(text, folder, keys, steps):
     with pytest.raises(TrainingError, match=r"not finite.*healthy checkpoint of step 2"):
         run(text, folder, keys | {"train.steps": steps, "optim.lr": 1e30})
     assert saved_steps(folder)[-1] == 2 and any((folder / "set-aside").iterdir())
-    return started_at(run(text, folder, keys | {"train.steps": 4, "optim.lr": 1e-4}))
+    return run(text, folder, keys | {"train.steps": 4, "optim.lr": 1e-4})
 
 
 @pytest.mark.parametrize(("size", "keep", "steps"), [(1, 3, 40), (1, 1, 8), (2, 1, 40)])
@@ -39,7 +39,8 @@ def test_a_healthy_checkpoint_outlives_a_divergence_and_the_run_goes_on_from_it(
 ):
     keys = EACH_STEP | {"checkpoint.keep": keep, "checkpoint.keep_best": False, "cluster.workers": size}
     arguments = text, tmp_path, keys, steps
-    assert (workers(2).run(diverge_and_recover, *arguments)[0] if size > 1 else diverge_and_recover(*arguments)) == 2
+    events = workers(2).run(diverge_and_recover, *arguments)[0] if size > 1 else diverge_and_recover(*arguments)
+    assert started_at(events) == 2
     assert [record["step"] for record in curve(tmp_path)] == [1, 2, 3, 4]
     assert curve(tmp_path)[-1]["val_loss"] < curve(tmp_path)[1]["val_loss"]
     assert len(saved_steps(tmp_path)) == keep

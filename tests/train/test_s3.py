@@ -3,13 +3,14 @@
 import json
 import os
 import random
+import re
+import select
+import socket
+import socketserver
 import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import closing
-from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -200,38 +201,28 @@ def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(key, url):
     assert "hunter2" not in str(refusal.value)
 
 
-def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local, monkeypatch):
-    store, url = urlsplit(s3.environment["AWS_ENDPOINT_URL"]).netloc, s3.url()
+def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local):
+    store, url = urlsplit(s3.environment["AWS_ENDPOINT_URL"]), s3.url()
 
-    class NoDeleting(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+    class NoDeleting(socketserver.BaseRequestHandler):
+        def handle(self):
+            client = self.request
+            with socket.create_connection((store.hostname, store.port)) as server:
+                while content := (sender := select.select([client, server], [], [])[0][0]).recv(2**16):
+                    if re.match(rb"DELETE |POST \S*\?delete", content):
+                        return client.sendall(
+                            b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                        )
+                    (server if sender is client else client).sendall(content)
 
-        def answer(self):
-            content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, body = 403, [("Content-Length", "0")], b""
-            if self.command != "DELETE" and "?delete" not in self.path:
-                with closing(HTTPConnection(store)) as connection:
-                    connection.request(self.command, self.path, content, dict(self.headers))
-                    reply = connection.getresponse()
-                    status, body = reply.status, reply.read()
-                    headers = [each for each in reply.getheaders() if each[0] != "Transfer-Encoding"]
-                    headers += [] if reply.getheader("Content-Length") else [("Content-Length", str(len(body)))]
-            self.send_response_only(status)
-            for header in headers:
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), NoDeleting) as proxy:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), NoDeleting) as proxy:
+        proxy.daemon_threads = True
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{proxy.server_port}")
         try:
-            events = run(text, url, {"checkpoint.keep": 1})
+            with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{proxy.server_address[1]}"):
+                events = run(text, url, {"checkpoint.keep": 1})
         finally:
             proxy.shutdown()
-            monkeypatch.undo()
     assert f"Could not remove {url}/checkpoints/step-00000004, so it stays" in notices(events)
     assert curve(url) == curve(local) and saved_steps(url) == [4, 5, 8, 10]
 
