@@ -71,8 +71,8 @@ class Composer:
         overruled: set[str] = set()
         is_saved = len(self._in_file) > len(KEYS) / 2  # so its keys were resolved, and not each of them chosen
         for group, _, choice in (line.lstrip("+").partition("=") for line in overrides if self._primary == PLAIN):
-            if is_saved and group in ("data.path", "data.sources", "data.validation"):
-                overruled |= DataConfig.auto_keys().keys()
+            if is_saved:
+                overruled |= _decided_anew(group, self._in_file)
             if (name := choice.strip("'\"")) in (presets := self.presets.get(group, {})):
                 keys = _preset_keys(presets, group, name)
                 # A preset with no keys stands for the defaults. In a saved config, those are what the others replaced.
@@ -197,6 +197,18 @@ def _store_plain(values: dict[str, Any]) -> None:
         OmegaConf.update(nested, key, value)  # so that `train.steps: 7` works too
     ConfigStore.instance().store("own_keys", nested, package="_global_")
     ConfigStore.instance().store(PLAIN, {"defaults": ["raymoe", "own_keys", "_self_"]})
+
+
+def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
+    """The keys of a saved config that `auto` resolved for what the command line now changes."""
+    if changed in ("data.path", "data.sources", "data.validation"):
+        return set(DataConfig.auto_keys())
+    if changed in ("router", "model.moe.groups", "model.moe.top_groups"):
+        return {"model.moe.group_scores"}
+    if changed == "model.init_from" and not saved.get(changed):
+        usual = Config.auto_keys()
+        return {name for name in (*FINETUNE, "model.moe.balance_weight") if saved.get(name) == usual[name]}
+    return set()
 
 
 def _preset_keys(presets: dict[str, Path], group: str, name: str) -> set[str]:

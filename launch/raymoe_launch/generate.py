@@ -34,18 +34,13 @@ def main(arguments: Sequence[str]) -> None:
         raise ConfigError("prompt is not valid UTF-8. Convert it, for example with iconv.") from None
     saved = read_run(options.location)
     length, trained = len(options.tokenizer(saved).encode(prompt)), options.load(saved)
-    from raymoe.inference.generation import generate, is_causal, narrow_experts
+    from raymoe.inference.generation import generate, narrow_experts
 
     model = trained.config.model
     if length > model.seq_len:
         note(f"The prompt has {length:,} tokens, and the model sees only the last model.seq_len={model.seq_len}.")
     if not prompt and not _learned_to_start(trained.config.data, opened=length > 0):
         note("This run never trained on the first token of a document, so it may start badly. Give a prompt.")
-    if not is_causal(model):
-        note(
-            "model.moe.truncate=score is not causal, so each token computes its whole context again."
-            " model.moe.capacity_factor=null is quicker."
-        )
     narrow_experts(trained)
     pieces = generate(
         trained, prompt, tokens=options.tokens, temperature=options.temperature, top_p=options.top_p, seed=options.seed

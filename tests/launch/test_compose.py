@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -9,6 +10,7 @@ import yaml
 from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.config.yaml import to_yaml
+from raymoe.pretrained.describe import describe
 from raymoe_launch.compose import PRESETS, compose, find_presets
 from raymoe_launch.generate import GenerateOptions
 from raymoe_launch.options import parse_options
@@ -182,7 +184,10 @@ def test_a_key_that_refers_to_an_auto_key_gets_its_number():
     assert (config.optim.lr, config.checkpoint.keep) == ("auto", "auto")
 
 
-def test_other_data_on_the_command_line_is_not_read_by_a_saved_configs_rules(tmp_path):
-    (tmp_path / "config.yaml").write_text(to_yaml(compose(["data.documents=file", "data.holdout=tail"])))
+def test_what_auto_chose_for_a_saved_config_is_chosen_again_for_other_data_groups_or_weights(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(compose(["data.documents=file", "data.holdout=tail"]).resolved()))
     assert compose([], tmp_path, "config").data.holdout == "tail"
     assert compose(["data.path=records.jsonl"], tmp_path, "config").data == compose(["data.path=records.jsonl"]).data
+    assert compose(["router=deepseek"], tmp_path, "config").resolved().model.moe.group_scores == 2
+    (tmp_path / "config.json").write_text(json.dumps(describe(compose([]).model)))
+    assert compose([f"model.init_from={tmp_path}"], tmp_path, "config").resolved().optim.lr == 5e-5

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from raymoe.config import ConfigError, ModelConfig, RaymoeError
+from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.seeds import derive_seed
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.trained import TrainedModel
@@ -52,10 +52,6 @@ def narrow_experts(trained: TrainedModel) -> None:
     for module in trained.model.modules():
         if isinstance(module, Experts) and trained.precision == "bf16":
             module.bfloat16()
-
-
-def is_causal(config: ModelConfig) -> bool:
-    return config.capacity is None or config.moe.truncate == "position"
 
 
 class Context:
