@@ -10,9 +10,10 @@ x-node: &node
     args:
       TORCH_INDEX: ${TORCH_INDEX:-}
   init: true
+  stop_grace_period: 330s
   shm_size: 1gb
   environment:
-    RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0" # or Ray lingers after SIGTERM until Docker kills it
+    RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "300" # how long a node that is stopped waits for its run to save
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a secret, such as the output of openssl rand -hex 32}
   volumes:

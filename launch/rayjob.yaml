@@ -45,9 +45,12 @@ spec:
             runAsGroup: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+          terminationGracePeriodSeconds: 330
           containers:
             - name: head
               image: &image raymoe:cuda # docker/cuda.Dockerfile, under the name that you pushed it as
+              env: &drain # how long a pod that is deleted or evicted waits for the run to save
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "300"}
               envFrom: &keys # WANDB_API_KEY, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, HF_TOKEN
                 - secretRef:
                     name: raymoe-keys
@@ -75,9 +78,11 @@ spec:
         template:
           spec:
             securityContext: *user
+            terminationGracePeriodSeconds: 330
             containers:
               - name: worker
                 image: *image
+                env: *drain
                 envFrom: *keys
                 resources:
                   requests: {cpu: "32", memory: 256Gi, nvidia.com/gpu: "8"}

@@ -22,17 +22,20 @@ ray_node() {
     scratch=$(mktemp -d /tmp/raymoe-slurm-XXXXXX) # short, since it holds Ray's sockets
     options+=(--min-worker-port=0 --max-worker-port=0 --temp-dir="$scratch")
     trap 'rm -rf "$scratch"' EXIT
-    trap : TERM # Slurm signals Ray as well, and the folder goes once it has ended
+    trap '' TERM # `scancel` and the time limit signal every process, and Ray must outlive the save
     if [[ $SLURMD_NODENAME == "$1" ]]; then
         options+=(--head --node-ip-address="$2" --port="$3" --include-dashboard=false)
     else
         until (: <>"/dev/tcp/$2/$3") 2>/dev/null; do sleep 1; done
         options+=(--address="$2:$3")
     fi
-    ray start "${options[@]}" >/dev/null &
+    # Ray would handle a signal that is only ignored, so it is blocked. Its daemons end when `ray start` does.
+    python -c 'import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.execvp("ray", sys.argv[1:])' ray start "${options[@]}" >/dev/null &
     local ray=$!
-    { read -r || kill -TERM "$ray"; } <&0 &>/dev/null &
-    while kill -0 "$ray" 2>/dev/null; do wait "$ray" || true; done
+    { read -r || kill -KILL "$ray"; } <&0 &>/dev/null &
+    wait "$ray" 2>/dev/null || true
 }
 
 await_nodes() {
@@ -49,11 +52,11 @@ while (joined := sum(node["Alive"] for node in ray.nodes())) < wanted:
 PYTHON
 }
 
-# Slurm signals this shell alone, so Ray lives on while the driver saves.
+# The driver gets one SIGTERM from here, since a later one would end it without the save.
 driver='' ending=''
 end_driver() {
+    [[ -z $driver || -n $ending ]] || kill -TERM "$driver" 2>/dev/null || true
     ending=$1
-    [[ -z $driver ]] || kill -TERM "$driver" 2>/dev/null || true
 }
 trap 'end_driver requeue' USR1
 trap 'end_driver cancel' TERM
@@ -64,7 +67,6 @@ trap 'end_driver cancel' TERM
 # The token travels by environment, so that no command line shows it.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
-export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # or Ray lingers after SIGTERM until Slurm kills it
 unset RAY_ADDRESS RAY_AUTH_TOKEN_PATH
 
 name=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
@@ -89,7 +91,7 @@ await_nodes "$host:$port" "$SLURM_JOB_NUM_NODES"
 
 raymoe train "$@" "cluster.address=$host:$port" 3>&- &
 driver=$!
-[[ -z $ending ]] || end_driver "$ending"
+[[ -z $ending ]] || kill -TERM "$driver"
 status=0
 while kill -0 "$driver" 2>/dev/null; do wait "$driver" || true; done # a signal cuts `wait` short
 wait "$driver" || status=$?

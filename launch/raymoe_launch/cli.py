@@ -1,5 +1,7 @@
 """`launch COMMAND [KEY=VALUE ...]`: builds the config, runs the command, and reports a mistake in one message."""
 
+import argparse
+import contextlib
 import difflib
 import importlib
 import io
@@ -8,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
 
-from raymoe.cluster import Interrupted
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.yaml import to_yaml
+from raymoe.output import expendable_output, write
+from raymoe.signals import Interrupted, Signals
 from raymoe_launch import plan
 from raymoe_launch.compose import compose
 from raymoe_launch.options import Parser
@@ -37,17 +39,17 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a user's letters
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with Signals():
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (RaymoeError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        write(sys.stderr, f"Error: {error}\n")
         return 2 if isinstance(error, ConfigError) else 1
     return 0
 
@@ -74,6 +76,11 @@ def _run(name: str, arguments: list[str]) -> None:
     if name == "train":
         parser.add_argument("--multirun", "-m", action="store_true", help="sweep over keys that are given as KEY=A,B")
     options = parser.parse_intermixed_args(arguments)
+    with expendable_output() if name == "train" and not options.cfg else contextlib.nullcontext():
+        _run_with(name, options)
+
+
+def _run_with(name: str, options: argparse.Namespace) -> None:
     overrides = [word for word in options.overrides if not (options.cfg and word == "job")]  # Hydra's `--cfg job`
     if name == "train" and options.multirun:
         if options.cfg:
@@ -95,7 +102,3 @@ def config_parser(command: str, description: str, epilog: str) -> Parser:
     )
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="start from NAME.yaml, in DIR or else here")
     return parser
-
-
-def _interrupt(number: int, _: object) -> NoReturn:
-    raise Interrupted(number)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import ray
 
@@ -20,7 +21,7 @@ from raymoe.train.folder import open_run
 from raymoe.train.loop import run_worker
 from raymoe.train.saved import read_run
 from tests.cluster.nodes import Nodes
-from tests.launch.commands import PATIENCE_S, Launch, environment, eventually
+from tests.launch.commands import PATIENCE_S, Launch, command_of, environment, eventually
 from tests.runs import CPU, SMALL, small, write_text
 from tests.s3 import s3  # noqa: F401
 
@@ -78,9 +79,19 @@ def launch(nodes, command, *arguments, env=None):
     )
 
 
+def drain(nodes, name):
+    """As `ray start` does on SIGTERM, and an autoscaler before a preemption."""
+    commands = (command_of(each) for each in psutil.Process(nodes.processes[name].pid).children())
+    (node,) = {word.partition("=")[2] for words in commands for word in words if word.startswith("--node_id=")}
+    options = [f"--address={nodes.address}", f"--node-id={node}", "--reason=DRAIN_NODE_REASON_PREEMPTION"]
+    command = [sys.executable, "-m", "ray.scripts.scripts", "drain-node", *options, "--reason-message=test"]
+    env = environment(nodes.desk) | nodes.credentials | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    subprocess.run(command, env=env, check=True)
+
+
 @pytest.fixture(scope="module")
 def elastic(nodes, s3):
-    """A run in S3 loses a node, goes on with the other, grows when it returns, and is stopped by SIGTERM."""
+    """A run in S3 loses a node, grows when it returns, gives it up, and is stopped by Ctrl-C."""
     keys = SMALL | {"data.path": str(nodes.desk / "text"), "train.steps": 10**6, "optim.lr": 1e-4}
     keys |= {"checkpoint.every": 10, "eval.every": 10**6, "wandb.mode": "disabled"}
     run_dir = s3.url()
@@ -96,8 +107,13 @@ def elastic(nodes, s3):
         nodes.add("node-1", wait=False)
         command.read_until("on 2 cpu workers")
         command.read_until("tokens/s")
-        command.send(signal.SIGTERM)
+        drain(nodes, "node-1")
+        command.read_until("on 1 cpu worker")
+        command.read_until("tokens/s")
+        command.send(signal.SIGINT)
         command.finish()
+    nodes.kill("node-1")
+    nodes.add("node-1")
     return SimpleNamespace(command=command, keys=keys, saved=read_run(run_dir), hosts=hosts)
 
 
@@ -112,11 +128,14 @@ def test_a_run_shrinks_when_a_node_is_lost_and_grows_when_it_returns(elastic, no
         r"There is room for more workers\. .*",
         r"Training on 2 of 2 workers, with parallel.expert=2 and train.micro_batch=4\.",
         r"Going on from the checkpoint of step \d+\.",
+        r"Worker \d \(pid \d+ on node-1\) is about to lose its node\. Saving, to start again\.",
+        r"Training on 1 of 2 workers, .*",
+        r"Going on from the checkpoint of step \d+\.",
         r"Stopping at the end of this step\. .*",
         r"Stopped, and saved in s3://.*",
     ]
     assert re.fullmatch("\n".join(expected), "\n".join(told)), told
-    assert (elastic.hosts, elastic.command.code) == (["node-1", "node-2"], 143)
+    assert (elastic.hosts, elastic.command.code) == (["node-1", "node-2"], 130)
     assert eventually(lambda: not nodes.workers())
 
 

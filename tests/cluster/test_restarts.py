@@ -14,9 +14,9 @@ from torch.distributed.checkpoint import CheckpointException
 from raymoe.cluster import Interrupted, probes
 from raymoe.cluster.checkup import Row, note_exchange
 from raymoe.cluster.failures import Failure, Seat, WorkerLost, blame, describe
-from raymoe.cluster.signals import Signals
 from raymoe.cluster.training import train_to_the_end
 from raymoe.config import ConfigError, TrainingError
+from raymoe.signals import Signals
 from raymoe.train.events import Logged, Notice, Started
 from raymoe.train.folder import open_run
 from tests.runs import CPU, small

@@ -64,8 +64,16 @@ class Launch:
     def send(self, number):
         os.killpg(self.process.pid, number)  # as a terminal does
 
+    def send_to_all(self, number):
+        """As Slurm and systemd do."""
+        self.note_descendants()
+        for process in [*self.descendants, self.process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def finish(self):
-        self.lines += self.process.stdout.read().splitlines()
+        if not self.process.stdout.closed:
+            self.lines += self.process.stdout.read().splitlines()
         self.code = self.process.wait(PATIENCE_S)
         return self
 

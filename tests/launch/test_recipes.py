@@ -34,7 +34,9 @@ if name == "srun":
     open("nodes ended", "w")
 elif arguments[:2] == ["show", "node"]:
     print("NodeName=first\\n   NodeAddr=127.0.0.1 NodeHostName=first")
-elif "--head" in arguments:
+elif name == "ray" and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+    open("scancel would end Ray", "w")
+if "--head" in arguments:
     port = next(word for word in arguments if word.startswith("--port=")).removeprefix("--port=")
     listener = socket.create_server(("127.0.0.1", int(port)))
     time.sleep(300)
@@ -87,7 +89,7 @@ def test_slurm_passes_values_and_signals_to_the_driver_and_requeues_only_for_tim
     code, output, calls = run_slurm_script(tmp_path, arguments, number, restarts)
     (*driver, address), token = [call[1:] for call in calls if call[0] == "raymoe"][-1]
     assert (code, driver) == (143, ["train", *arguments])
-    assert not (tmp_path / "ran").exists()
+    assert not (tmp_path / "ran").exists() and not (tmp_path / "scancel would end Ray").exists()
     head, worker = [words for name, words, _ in calls if name == "ray"]
     assert f"--port={address.rpartition(':')[2]}" in head
     assert address.replace("cluster.", "--") in worker

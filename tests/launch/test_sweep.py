@@ -44,7 +44,7 @@ def story(tmp_path_factory):
         heads = interrupted.heads()
         with Launch(folder, *common, "optim.lr=5,6") as second:
             second.finish()
-        interrupted.send(signal.SIGINT)
+        interrupted.send_to_all(signal.SIGTERM)
         interrupted.left = interrupted.finish().survivors()
     stopped = table(sweep_dir)
     saved = {name: len(records(sweep_dir / name)) for name in FINISHED}
@@ -61,8 +61,9 @@ def story(tmp_path_factory):
     return SimpleNamespace(**locals())
 
 
-def test_trials_run_side_by_side_on_one_ray_and_ctrl_c_saves_them_all(story):
-    assert (story.interrupted.code, len(story.heads), story.interrupted.left) == (130, 1, [])
+def test_trials_run_side_by_side_on_one_ray_and_sigterm_to_every_process_saves_them_all(story):
+    assert "SIGTERM received" not in story.interrupted.output  # by Ray's handler, which aborts a slow save
+    assert (story.interrupted.code, len(story.heads), story.interrupted.left) == (143, 1, [])
     assert sorted(row["status"] for row in story.stopped) == ["failed", "failed", "stopped", "stopped"]
     for name, step in story.saved.items():
         label = name.replace(",", " ")

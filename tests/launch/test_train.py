@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,11 +29,20 @@ def story(tmp_path_factory):
     arguments += ["train.log_every=1", "checkpoint.every=1000000", "eval.every=1000000"]
     endless = [*arguments, "train.steps=1000000"]  # so that no signal can come too late
 
+    def logged():
+        return len((folder / RUN / "metrics.jsonl").read_text().splitlines())
+
     with Launch(folder, *endless) as interrupted:
         interrupted.read_until("tokens/s")
-        interrupted.send(signal.SIGINT)
+        interrupted.process.stdout.close()
+        lost_at = logged()
+        interrupted.went_on = eventually(lambda: logged() > lost_at + 10)
+        interrupted.send_to_all(signal.SIGHUP)
+        while interrupted.process.poll() is None:
+            interrupted.process.send_signal(signal.SIGHUP)
+            time.sleep(0.1)
         interrupted.left = interrupted.finish().survivors()
-    saved = len((folder / RUN / "metrics.jsonl").read_text().splitlines())
+    saved = logged()
 
     with Launch(folder, *endless) as killed:
         killed.read_until("W&B is offline")
@@ -59,9 +69,8 @@ def test_two_workers_with_split_experts_learn_the_text(story):
     assert story.records[-1]["val_loss"] < 1
 
 
-def test_ctrl_c_saves_the_step_and_leaves_no_process(story):
-    assert story.interrupted.code == 130
-    assert story.interrupted.lines[-1].startswith("Stopped, and saved")
+def test_a_run_outlives_its_log_and_sighup_to_every_process_saves_the_step_and_leaves_none(story):
+    assert (story.interrupted.went_on, story.interrupted.code) == (True, 129)
     assert f"Going on from the checkpoint of step {story.saved}." in story.killed.lines
     assert len(story.interrupted.descendants) >= 5
     assert story.interrupted.left == story.finished.left == []

@@ -21,6 +21,7 @@ from raymoe.train.events import Logged
 from raymoe.train.metrics import step_metrics
 from tests.runs import CPU, join_experts, small
 from tests.train.test_trainer import BRANCHING, HARD, REVERSIBLE, curve, modes_that_differ, on, trainer_for
+from tests.train.whole_runs import Crash
 
 
 def flat(tree, prefix=""):
@@ -177,7 +178,7 @@ def losses_of(config, fail_at=None):
         if isinstance(event, Logged):
             records[event.record["step"]] = event.record["loss"], event.record["aux_loss"], event.record["grad_norm"]
             if event.record["step"] == fail_at:
-                raise InterruptedError
+                raise Crash
 
     train(config, report)
     return records
@@ -186,7 +187,7 @@ def losses_of(config, fail_at=None):
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(text, tmp_path):
     run = EVERYTHING | COSINE | {"model.moe.noise": 0.5, "data.path": str(text), "checkpoint.every": 3}
     unbroken, broken = (small(run, {"run.dir": str(tmp_path / name)}) for name in ("unbroken", "broken"))
-    with pytest.raises(InterruptedError):
+    with pytest.raises(Crash):
         losses_of(broken, fail_at=8)
     resumed = losses_of(broken)
     assert min(resumed) > 3

@@ -12,10 +12,10 @@ from raymoe.cluster.elastic import layouts
 from raymoe.cluster.machine import memory_bytes, this_machine
 from raymoe.cluster.placement import Placement, host_bytes, place_here, place_on
 from raymoe.cluster.private import PrivateRay
-from raymoe.cluster.signals import Signals
 from raymoe.cluster.tokenizing import tokenize_on_ray
 from raymoe.cluster.training import Watch, least_memory, train_to_the_end, unwatched
 from raymoe.config import ClusterConfig, Config, ConfigError, TrainingError
+from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
 from raymoe.train.folder import open_run
 from raymoe.train.settle import settle
@@ -32,9 +32,9 @@ Result = TypeVar("Result")
 class Cluster:
     """A running cluster at `address`, or a private one that starts when it is first needed and ends with the block.
 
-    Entered in the main thread, it owns Ctrl-C and SIGTERM: after one, all work on it stops and raises Interrupted.
-    Several threads may use it at once. Ray is imported late throughout, so that mistakes are refused, and the head
-    boots, without waiting for it.
+    Entered in the main thread, it owns the signals that would end the process: after one, all work on it stops and
+    raises Interrupted. Several threads may use it at once. Ray is imported late throughout, so that mistakes are
+    refused, and the head boots, without waiting for it.
     """
 
     def __init__(self, address: str | None = None) -> None:
@@ -53,7 +53,7 @@ class Cluster:
 
     @property
     def stopping(self) -> int | None:
-        """The signal's number, once Ctrl-C or SIGTERM has come."""
+        """The signal's number, once one has come."""
         return self._signals.number
 
     def nodes(self) -> list["Node"]:

@@ -14,6 +14,7 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from raymoe.config import ConfigError
+from raymoe.signals import Interrupted
 
 
 @contextlib.contextmanager
@@ -33,6 +34,7 @@ def connect(address: str, credentials: dict[str, str]) -> Iterator[None]:
         "ENABLE_RAY_CLUSTER": ray_constants.ENABLE_RAY_CLUSTER and not on_loopback,  # or Ray dials the outward address
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # under `uv run`, Ray would upload the working folder, runs and all
         "NUM_REDIS_GET_RETRIES": 2,
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,  # it aborts the process 3 s after SIGTERM, in the midst of the save
     }
     # For Ray Jobs it names a dashboard, which `ray.init` would take for the head.
     no_dashboard = {"RAY_ADDRESS": ""} if os.environ.get("RAY_ADDRESS", "").startswith(("http:", "https:")) else {}
@@ -102,6 +104,8 @@ def _keeping_sigterm() -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
+    except SystemExit as ending:  # Ray's own handler exits with the signal's number
+        raise Interrupted(signal.SIGTERM) if ending.code == signal.SIGTERM else ending from None
     finally:
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)

@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import os
 import shutil
+import signal
 import sys
 import threading
 import traceback
@@ -16,6 +17,7 @@ from typing import Any
 import psutil
 
 from raymoe.cluster.private import end_session
+from raymoe.signals import STOPS
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -96,5 +98,8 @@ def serve(start: Callable[[], Any], folder: str) -> None:
 
 
 if __name__ == "__main__":
+    # Slurm and systemd signal every process of a job, and Ray must outlive the save. Its daemons would replace an
+    # ignored signal's handler, but they inherit this mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     cores, gpus, folder = sys.argv[1:]
     serve(lambda: start_node(int(cores), int(gpus), folder), folder)

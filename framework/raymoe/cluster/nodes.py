@@ -21,9 +21,12 @@ class Node:
 
 
 def survey() -> list[Node]:
-    """Those that Ray holds to be alive. It takes 15 s to miss a node that has ended, so each is asked directly too."""
+    """Those that Ray holds to be alive. It takes 15 s to miss a node that has ended, so each is asked directly too.
+
+    One that is about to end counts as having ended.
+    """
     entries = [entry for entry in ray.nodes() if entry["Alive"]]
-    free = ray._private.state.available_resources_per_node()
+    free, leaving = ray._private.state.available_resources_per_node(), draining()
     with ThreadPoolExecutor(32) as pool:
         refusals = list(pool.map(_refuses, entries))
     return [
@@ -33,7 +36,7 @@ def survey() -> list[Node]:
             _machine(entry["Resources"]),
             _machine(free.get(entry["NodeID"], {})),
             "ray.io/node-group" in entry["Labels"],
-            not refused,
+            not refused and entry["NodeID"] not in leaving,
         )
         for entry, refused in zip(entries, refusals, strict=True)
     ]
@@ -41,6 +44,11 @@ def survey() -> list[Node]:
 
 def living() -> list[Node]:
     return sorted((node for node in survey() if node.alive), key=lambda node: node.name)
+
+
+def draining() -> set[str]:
+    """The ids of those that are about to end: `ray start` got SIGTERM, or an autoscaler was told of a preemption."""
+    return set(ray._private.state.state.get_draining_nodes())
 
 
 def _name(entry: dict[str, Any]) -> str:

@@ -10,8 +10,8 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 
 from raymoe.cluster.nodes import Node, living, survey
 from raymoe.cluster.placement import Placement
-from raymoe.cluster.signals import Signals
 from raymoe.config import TrainingError
+from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
 
 SETTLE_S = 3.0  # by then, Ray's count of what is free includes what the last group gave back

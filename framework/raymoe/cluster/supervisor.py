@@ -1,6 +1,7 @@
 """Starts a group of actors, runs a function on all of them, and watches until they end or one fails."""
 
 import math
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +11,14 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raymoe.cluster.failures import Failure, Seat, blame
-from raymoe.cluster.nodes import living
+from raymoe.cluster.nodes import draining, living
 from raymoe.cluster.placement import rank_order
 from raymoe.cluster.reservation import Reservation
-from raymoe.cluster.signals import Signals
 from raymoe.cluster.worker import Ended, Worker
 from raymoe.config import RaymoeError
+from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
+from raymoe.train.reporting import GuardedReport
 
 TICK_S = 1.0  # how soon a signal is noticed; results and events wake the driver at once
 GRACE_S = 3.0  # how long the cause has to show itself, after a failure that may be only its effect
@@ -29,17 +31,18 @@ class Supervisor:
     """One life of one group. Starting again means a new supervisor."""
 
     def __init__(self, reservation: Reservation, environment: dict[str, str], signals: Signals, report: Report) -> None:
-        self._reservation, self._environment, self._signals, self._report = reservation, environment, signals, report
+        self._reservation, self._environment, self._signals = reservation, environment, signals
+        self._report = GuardedReport(report)
         self.placement, self._timeout_s = reservation.placement, reservation.placement.timeout_s
         self._start_s = max(START_TIMEOUTS * self._timeout_s, LEAST_START_S)
         self._actors: list[Any] = []
         self._seats: list[Seat] = []
         self._heeds_stop = self._stopping = False
         # Seconds of watching. It stands still while the driver is suspended or busy, which is no worker's fault.
-        self._clock = 0.0
+        self._clock = self._looked = 0.0
 
     def run(self, function: Callable[..., Any], paced: bool = False) -> list[Any]:
-        """A `paced` function has hung if it shows no progress. Its `stop()` is true after a signal, or to grow."""
+        """A `paced` function has hung if it shows no progress. Its `stop()` is true after a signal, or to move."""
         try:
             self._start_actors()
             gpus = [[other.gpu for other in self._seats if other.node == seat.node] for seat in self._seats]
@@ -47,11 +50,12 @@ class Supervisor:
             self._gather([each.prepare.remote(self._environment, gpus[rank]) for rank, each in enumerate(self._actors)])
             one_node = len({seat.node for seat in self._seats}) == 1
             [point] = self._gather([self._actors[0].open_meeting_point.remote(one_node)])
-            self._gather([actor.begin.remote(function, rank, point) for rank, actor in enumerate(self._actors)])
+            self._gather([each.begin.remote(function, rank, point, paced) for rank, each in enumerate(self._actors)])
             results = self._watch(paced)
         finally:
             for actor in self._actors:  # removing their group would let them linger, and write beside their heirs
                 ray.kill(actor)
+            self._report.check()
         self._signals.check(orderly=True)
         return results
 
@@ -99,6 +103,8 @@ class Supervisor:
         places: dict[int, str] = {}
         progressed, failed = self._clock, math.inf
         while polls:
+            if paced:
+                self._heed_leaving_nodes()
             for poll in self._wait(list(polls)):
                 rank, status = polls.pop(poll), _outcome(poll)
                 heard[rank] = self._clock
@@ -108,6 +114,9 @@ class Supervisor:
                     places[rank] = f"is in {status.place}"
                     self._heeds_stop |= status.heeds_stop
                     progressed = self._clock if status.progressed else progressed
+                    if status.signalled and not self._stopping and self._signals.number is None:
+                        name = signal.Signals(status.signalled).name
+                        self._stop(f"{self._seats[rank].name(rank)} got {name}. Saving, to start again.")
                     for news in status.news:
                         if isinstance(news, Ended):
                             outcomes[rank] = news.outcome
@@ -138,12 +147,24 @@ class Supervisor:
     def _blame(self, failures: dict[int, Failure], stuck: dict[int, str]) -> RaymoeError:
         return blame(failures, stuck, self._seats, {node.id for node in living()}, self._timeout_s)
 
+    def _heed_leaving_nodes(self) -> None:
+        """Ray holds a node that is about to end for as long as it has work, up to a limit."""
+        if self._stopping or not self._heeds_stop or self._clock - self._looked < TICK_S:
+            return
+        self._looked, leaving = self._clock, draining()
+        if ray.get_runtime_context().get_node_id() in leaving:
+            self._signals.note(signal.SIGTERM)
+        elif ranks := [rank for rank, seat in enumerate(self._seats) if seat.node in leaving]:
+            self._stop(f"{self._seats[ranks[0]].name(ranks[0])} is about to lose its node. Saving, to start again.")
+
     def _wait(self, calls: list[Any]) -> list[Any]:
         if not self._heeds_stop or self._signals.out_of_patience(self._timeout_s):
             self._signals.check()
         if self._heeds_stop and not self._stopping:
             if self._signals.number is not None:
                 self._stop("Stopping at the end of this step. Press Ctrl-C again to end at once.")
+            elif self._report.error is not None:
+                self._stopping = True
             elif self._reservation.growth.possible():
                 self._stop("There is room for more workers. Saving, to start again with them.")
         began = time.monotonic()

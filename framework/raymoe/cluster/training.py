@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from raymoe.cluster.elastic import layouts
 from raymoe.cluster.failures import WorkerLost
 from raymoe.cluster.placement import counted
-from raymoe.cluster.signals import Signals
 from raymoe.config import Config, TrainingError
 from raymoe.config.sizes import sizes
+from raymoe.signals import Signals
 from raymoe.train.events import Event, Logged, Notice, Report, Started
 from raymoe.train.folder import Run
 

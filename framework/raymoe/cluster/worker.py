@@ -6,6 +6,7 @@ An idle main thread would run Ray's own loop, which takes the GIL from the train
 import contextlib
 import os
 import queue
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import ray
 from raymoe.cluster import rendezvous
 from raymoe.cluster.failures import Failure, Seat, describe
 from raymoe.cluster.placement import Placement
+from raymoe.signals import STOPS
 from raymoe.train.events import Event
 
 POLL_S = 1.0
@@ -36,6 +38,7 @@ class Status:
     progressed: bool
     heeds_stop: bool  # a function that has never called `stop()` is not worth waiting for
     place: str
+    signalled: int | None
 
 
 class Worker:
@@ -43,6 +46,8 @@ class Worker:
         self._placement = placement
         self._news: queue.SimpleQueue[Event | Ended] = queue.SimpleQueue()
         self._stopping = self._heeds_stop = False
+        self._signalled: int | None = None
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)  # Ray's daemons may block them, and pass their mask on
         self._executor = ThreadPoolExecutor(1)
         self._thread = self._executor.submit(threading.get_ident).result()
         self._host = ray.util.get_node_ip_address()
@@ -62,7 +67,10 @@ class Worker:
     def open_meeting_point(self, one_node: bool) -> rendezvous.Point:
         return rendezvous.open_meeting_point(self._host, ray.get_runtime_context().get_temp_dir(), one_node)
 
-    def begin(self, function: Callable[..., Any], rank: int, point: rendezvous.Point) -> None:
+    def begin(self, function: Callable[..., Any], rank: int, point: rendezvous.Point, resumable: bool) -> None:
+        """A `resumable` function is asked to stop by a signal to this process, which would otherwise end it."""
+        for number in STOPS if resumable else ():
+            signal.signal(number, self._note_signal)
         self._executor.submit(self._work, function, rank, point)
 
     def poll(self, stopping: bool) -> Status:
@@ -75,9 +83,11 @@ class Worker:
         frame = sys._current_frames()[self._thread]
         if progressed := progress.is_set():
             progress.clear()
-        return Status(
-            news, progressed, self._heeds_stop, f"{frame.f_code.co_name} at {frame.f_code.co_filename}:{frame.f_lineno}"
-        )
+        place = f"{frame.f_code.co_name} at {frame.f_code.co_filename}:{frame.f_lineno}"
+        return Status(news, progressed, self._heeds_stop, place, self._signalled)
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signalled = number
 
     def _load_torch(self, node_gpus: list[str]) -> None:
         """In the working thread, because torch keeps the thread count and the current GPU for each thread."""
@@ -102,4 +112,4 @@ class Worker:
     def _stop(self) -> bool:
         self._heeds_stop = True
         progress.set()
-        return self._stopping
+        return self._stopping or self._signalled is not None

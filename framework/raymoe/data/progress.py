@@ -5,12 +5,14 @@ import threading
 import time
 from typing import Self
 
+from raymoe.output import write
+
 QUIET_S = 2.0
 REDRAW_S, PIPED_S = 0.2, 30.0
 
 
 def tell(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    write(sys.stderr, f"{text}\n")
 
 
 class Progress:
@@ -21,7 +23,7 @@ class Progress:
         self._started = time.monotonic()
         self._due, self._shown = self._started + QUIET_S, False
         # A trial of a sweep has its own thread, and shares the terminal with the sweep's display.
-        self._live = sys.stderr.isatty() and threading.current_thread() is threading.main_thread()
+        self._live = bool(sys.stderr and sys.stderr.isatty()) and threading.current_thread() is threading.main_thread()
 
     def __enter__(self) -> Self:
         return self
@@ -43,5 +45,4 @@ class Progress:
 
     def _show(self, state: str) -> None:
         line, self._shown = f"{self._doing}: {state}", True
-        sys.stderr.write(f"\r{line}\x1b[K" if self._live else f"{line}\n")
-        sys.stderr.flush()
+        write(sys.stderr, f"\r{line}\x1b[K" if self._live else f"{line}\n")

@@ -3,9 +3,10 @@
 from typing import Any
 
 from raymoe.config import Config
+from raymoe.signals import Interrupted
 from raymoe.train.events import Report
 
-__all__ = ["train"]
+__all__ = ["Interrupted", "train"]
 
 
 def train(config: Config, report: Report | None = None) -> dict[str, Any]:
@@ -13,6 +14,9 @@ def train(config: Config, report: Report | None = None) -> dict[str, Any]:
 
     Under torchrun, or with a process group already made, every process calls this, and `cluster.workers` is taken
     from the group.
+
+    In the main thread, Ctrl-C, SIGTERM and their like make it save, and raise Interrupted. It also saves before it
+    passes on an error of `report`.
     """
     from raymoe.train.standalone import train_standalone  # the driver imports this package, and must not load torch
 

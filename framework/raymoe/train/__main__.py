@@ -6,6 +6,8 @@ import sys
 from typing import Any
 
 from raymoe.config import Config, ConfigError, RaymoeError
+from raymoe.output import expendable_output
+from raymoe.signals import Signals
 from raymoe.train import train
 from raymoe.train.settle import settle
 from raymoe.train.standalone import launched_workers
@@ -46,8 +48,9 @@ if __name__ == "__main__":
     if {"-h", "--help"} & set(sys.argv):
         print(__doc__)
         sys.exit()
-    try:
-        train(parse(sys.argv[1:]))
-    except RaymoeError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    with expendable_output(), Signals():
+        try:
+            train(parse(sys.argv[1:]))
+        except RaymoeError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, ConfigError) else 1)

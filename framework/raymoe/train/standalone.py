@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -10,10 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raymoe.config import Config, ConfigError, RaymoeError
+from raymoe.config import Config, ConfigError, RaymoeError, TrainingError
+from raymoe.output import write
+from raymoe.signals import KEYBOARD, Interrupted, Signals
 from raymoe.train.events import Event, Logged, Notice, Report, Started
-from raymoe.train.folder import open_run
+from raymoe.train.folder import Run, open_run
 from raymoe.train.loop import run_worker
+from raymoe.train.reporting import GuardedReport
 
 
 def launched_workers() -> int:
@@ -31,7 +35,8 @@ def train_standalone(config: Config, report: Report | None) -> dict[str, Any]:
     device = _device(config.cluster.device)
     if config.cluster.threads:
         torch.set_num_threads(config.cluster.threads)
-    with _process_group(config, device), ExitStack() as stack:
+    # A second SIGTERM is not urgent: a scheduler sends one to each process, and torchrun passes its own on.
+    with Signals(urgent=KEYBOARD) as signals, _process_group(config, device), ExitStack() as stack:
         # Tokenising a large corpus may take longer than any step should.
         patient = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if workers > 1 else None
         opened: list[Any] = [None]
@@ -45,7 +50,39 @@ def train_standalone(config: Config, report: Report | None) -> dict[str, Any]:
         (run,) = opened
         if isinstance(run, RaymoeError):
             raise run
-        return run_worker(run, device, report or print_event)
+        with signals.deferred():
+            record, ending = _train(run, device, GuardedReport(report or print_event), signals)
+    if ending is not None:
+        raise ending
+    signals.check(orderly=True)  # one that came after the processes had compared theirs
+    return record
+
+
+def _train(
+    run: Run, device: torch.device, report: GuardedReport, signals: Signals
+) -> tuple[dict[str, Any], BaseException | None]:
+    """The last record, and what stopped the run. All the processes hear of that, whichever of them it reached."""
+
+    def stop() -> bool:
+        if signals.number is not None and _is_first(run):
+            report(Notice("Stopping at the end of this step. Press Ctrl-C again to end at once."))
+        return signals.number is not None or report.error is not None
+
+    record = run_worker(run, device, report, stop)
+    causes = [(signals.number, report.error is not None)] * run.config.cluster.workers
+    if len(causes) > 1:
+        dist.all_gather_object(causes, causes[0])
+    if any(failed for _, failed in causes):
+        return record, report.error or TrainingError(f"`report` failed on worker 0. The run is saved in {run.dir}.")
+    if numbers := [number for number, _ in causes if number is not None]:
+        if _is_first(run):
+            report(Notice(f"Stopped, and saved in {run.dir}. The same command goes on from there."))
+        return record, Interrupted(numbers[0], orderly=True)
+    return record, None
+
+
+def _is_first(run: Run) -> bool:
+    return run.config.cluster.workers == 1 or dist.get_rank() == 0
 
 
 def _device(choice: str) -> torch.device:
@@ -78,4 +115,4 @@ def print_event(event: Event) -> None:
             line = "  ".join([f"step {record['step']}", *(f"{name} {record[name]:.6g}" for name in shown)])
         case Notice(text):
             line = text
-    print(line, flush=True)
+    write(sys.stdout, f"{line}\n")

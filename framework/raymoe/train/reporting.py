@@ -1,0 +1,26 @@
+"""Keeps an error in the caller's `report` from costing the steps since the last checkpoint."""
+
+from raymoe.train.events import Event, Report, Started
+
+
+class GuardedReport:
+    """Once training has begun, holds the first error back. Its owner then stops the run, which saves."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._begun = report, False
+        self.error: Exception | None = None
+
+    def __call__(self, event: Event) -> None:
+        if self.error is not None:
+            return
+        try:
+            self._report(event)
+        except Exception as error:
+            if not self._begun:
+                raise
+            self.error = error
+        self._begun |= isinstance(event, Started)
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
