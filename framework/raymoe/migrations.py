@@ -14,7 +14,7 @@ from typing import Any, Literal
 from raymoe.config import ConfigError
 from raymoe.storage import Place
 
-Kind = Literal["run", "source", "checkpoint", "index", "tokens", "sweep", "lease", "turn"]
+Kind = Literal["run", "source", "checkpoint", "index", "tokens", "sweep", "lease", "turn", "wandb"]
 Content = dict[str, Any]
 Migration = Callable[[Content, Place], Content]
 
@@ -166,5 +166,6 @@ _MIGRATIONS: dict[Kind, list[Migration]] = {
     "source": [],
     "index": [],
     "lease": [],
+    "wandb": [],
     "turn": [_turn_1_to_2],
 }

@@ -13,10 +13,11 @@ import yaml
 
 from raymoe.config import ConfigError
 from raymoe_launch.compose import PRESETS, find_presets
+from raymoe_launch.wandb_settings import user_settings
 
 # Only what means the same on another machine: AWS_PROFILE or WANDB_DIR would name files that are not there.
 FORWARDED = (
-    *("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE", "HF_TOKEN", "HF_ENDPOINT"),
+    *("WANDB_API_KEY", "HF_TOKEN", "HF_ENDPOINT"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
     *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
 )
@@ -49,7 +50,9 @@ class Parcel:
 
 
 def keys() -> dict[str, str]:
-    return {name: os.environ[name] for name in FORWARDED if os.environ.get(name)}
+    """With the user's W&B settings, since the head cannot read their files."""
+    settings = {f"WANDB_{name.upper()}": value for name, value in user_settings().items()}
+    return {name: os.environ[name] for name in FORWARDED if os.environ.get(name)} | settings
 
 
 def pack(arguments: Sequence[str], folder: Path | None, name: str | None, modules: Iterable[str] = ()) -> Parcel:

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
-import importlib
+import math
 import os
 import queue
+import secrets
 import shlex
 import shutil
 import threading
@@ -15,13 +16,18 @@ from typing import Any, ClassVar, Literal, Self
 
 import psutil
 
+from raymoe.migrations import read_stored, write_stored
 from raymoe.train.events import Event, Logged, Notice, Report, Started
 from raymoe.train.folder import Run
+from raymoe_launch.wandb_settings import most_private, user_settings
 
 CONNECT_TIMEOUT_S = 15
 UPLOAD_TIMEOUT_S = 30
 SERVICE_EXIT_S = 3
 RETRY_AFTER_S = 600  # so that a dead server does not cost each trial of a sweep its own timeout
+ID_FILE = "wandb.json"  # only in a run whose first W&B run was superseded
+RESULTS = ("loss", "val_loss", "lr")
+SAME = 1e-3  # a step that is repeated on a GPU or on another layout rounds differently, by less than a chart shows
 
 
 class Tracker:
@@ -32,10 +38,11 @@ class Tracker:
 
     def __init__(self, run: Run, report: Report) -> None:
         self._run, self._report = run, report
-        chosen = (run.config.wandb.mode, os.environ.get("WANDB_MODE"))  # the more private of the two wins
         self._incomplete = run.scratch / "wandb" / "incomplete"  # outlives a driver that is killed after its last save
-        self._enabled = "disabled" not in chosen and (not run.finished or self._incomplete.exists())
-        self._offline = "offline" in chosen
+        self._enabled = run.config.wandb.mode != "disabled" and (not run.finished or self._incomplete.exists())
+        self._offline, self._id = True, run.id
+        self._settings: dict[str, Any] = {}
+        self._shown: dict[int, tuple[float, ...]] = {}  # the results that the server has, if it has the step
         self._events: queue.SimpleQueue[int | Logged | None] = queue.SimpleQueue()  # a number is a step to start from
         self._thread = threading.Thread(target=self._mirror_or_warn, daemon=True)
         self._mirror: Any = None
@@ -44,14 +51,13 @@ class Tracker:
 
     def __enter__(self) -> Self:
         if self._enabled:
-            os.environ["WANDB_SILENT"] = "true"
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-            os.environ.setdefault("WANDB_CACHE_DIR", str(self._run.scratch / "wandb" / "cache"))
-            # Now, while Ray boots, and not in the thread, where it would race Ray's imports of the same packages.
-            with contextlib.suppress(Exception):
-                importlib.import_module("wandb")
-            if self._run.finished:
-                self._start_from(max((record["step"] for record in self._run.records()), default=0))
+            try:
+                self._prepare()
+            except Exception as error:
+                self._enabled = False
+                self._warn(error)
+        if self._enabled and self._run.finished:
+            self._start_from(max((record["step"] for record in self._run.records()), default=0))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -65,6 +71,23 @@ class Tracker:
             self._start_from(event.step)
         elif isinstance(event, Logged) and self._thread.is_alive():
             self._events.put(event)
+
+    def _prepare(self) -> None:
+        os.environ["WANDB_SILENT"] = "true"
+        os.environ.setdefault("WANDB_CACHE_DIR", str(self._run.scratch / "wandb" / "cache"))
+        # Now, while Ray boots, and not in the thread, where importing wandb would race Ray's imports.
+        self._settings = user_settings()
+        mode = most_private(self._run.config.wandb.mode, self._settings.get("mode"))
+        self._enabled, self._offline = mode != "disabled", mode != "online"
+        if self._offline or "error_reporting" not in self._settings:
+            os.environ["WANDB_ERROR_REPORTING"] = "false"
+        with contextlib.suppress(FileNotFoundError):
+            self._id = read_stored(self._run.dir / ID_FILE, "wandb")["id"]
+        if not self._offline:  # before the workers forget the steps after the checkpoint
+            self._shown = {record["step"]: _results(record) for record in self._run.records()}
+
+    def _warn(self, error: Exception) -> None:
+        self._report(Notice(f"W&B failed ({_summary(error)}). Training goes on, and metrics.jsonl has every step."))
 
     def _start_from(self, step: int) -> None:
         if not self._thread.ident:
@@ -84,7 +107,7 @@ class Tracker:
                 self._follow(events)
             self._incomplete.unlink(missing_ok=True)
         except Exception as error:
-            self._report(Notice(f"W&B failed ({_summary(error)}). Training goes on, and metrics.jsonl has every step."))
+            self._warn(error)
 
     def _follow(self, events: Iterable[int | Logged | None]) -> None:
         try:
@@ -92,6 +115,7 @@ class Tracker:
                 if isinstance(event, int):
                     self._go_back_to(event)
                 elif event is not None:
+                    self._keep_true(event.record)
                     self._send([event.record])
             self._send(self._run.records())  # a worker that died may have written more than it reported
         finally:
@@ -114,7 +138,7 @@ class Tracker:
         return True
 
     def _go_back_to(self, step: int) -> None:
-        """W&B takes no step back. A server keeps the first values of repeated steps; a file is written anew."""
+        """W&B takes no step back. A file is written anew, and for a server see `_keep_true`."""
         replaced: list[Path] = []
         if self._mirror is not None and self._offline and self._next_step > step + 1:
             outdated, self._mirror = self._mirror, None
@@ -123,10 +147,27 @@ class Tracker:
             replaced = list((self._run.scratch / "wandb").glob(f"offline-run-*-{self._run.id}*"))
             with self._connecting:
                 self._mirror, self._services = self._connect(), _services()
-            self._next_step = self._mirror.step  # the server may hold steps from before a crash
+            # The server may hold steps from before a crash. `step` of a resumed run is 0, and does not tell.
+            self._next_step = self._mirror.summary.get("step", -1) + 1
         self._send(record for record in self._run.records() if record["step"] <= step)
         for folder in replaced:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _keep_true(self, record: dict[str, Any]) -> None:
+        """A server keeps the first values of a repeated step. If they are not this run's, a new W&B run takes over."""
+        step = record["step"]
+        if self._offline or step >= self._next_step:
+            return
+        pairs = zip(self._shown.get(step, _results({})), _results(record), strict=True)
+        if all(math.isclose(shown, true, rel_tol=SAME) for shown, true in pairs):
+            return
+        self._report(Notice(f"Step {step} is not as W&B has it, so that run is tagged superseded, and a new one made."))
+        self._id = f"{self._run.id}-{secrets.token_hex(3)}"
+        write_stored(self._run.dir / ID_FILE, "wandb", {"id": self._id})
+        outdated, self._mirror = self._mirror, None
+        outdated.tags = (*(outdated.tags or ()), "superseded")
+        outdated.finish()
+        self._go_back_to(step - 1)
 
     def _send(self, records: Iterable[dict[str, Any]]) -> None:
         for record in records:
@@ -134,6 +175,8 @@ class Tracker:
                 finite = {name: value for name, value in record.items() if value is not None}
                 self._mirror.log(finite, record["step"], commit=True)
                 self._next_step = record["step"] + 1
+                if not self._offline:
+                    self._shown[record["step"]] = _results(record)
 
     def _connect(self) -> Any:
         if not self._offline and (mirror := self._try_online()) is not None:
@@ -148,7 +191,7 @@ class Tracker:
         import wandb
         from wandb.sdk.lib import wbauth
 
-        server = wandb.setup().settings.base_url
+        server = self._settings.get("base_url", wandb.setup().settings.base_url)
         if server not in self._failed or time.monotonic() > self._failed[server][0] + RETRY_AFTER_S:
             try:
                 # `wandb.init` would prompt for a missing key, and `wandb.login` rewrites the user's settings.
@@ -157,7 +200,7 @@ class Tracker:
             except Exception as error:
                 self._failed[server] = (time.monotonic(), _summary(error))
                 # The attempt would go on retrying under this id. `wandb.teardown` would end the other runs too.
-                wandb.setup().assert_service().inform_finish(self._run.id)
+                wandb.setup().assert_service().inform_finish(self._id)
         self._report(Notice(f"W&B cannot be used online ({self._failed[server][1]})."))
         return None
 
@@ -165,9 +208,10 @@ class Tracker:
         import wandb
 
         config = self._run.config
+        own = {name: value for name, value in self._settings.items() if name in ("base_url", "entity")}
         return wandb.init(
             mode=mode,
-            id=self._run.id,
+            id=self._id,
             resume="allow" if mode == "online" else None,
             reinit="create_new",
             dir=self._run.scratch,
@@ -182,8 +226,13 @@ class Tracker:
                 init_timeout=CONNECT_TIMEOUT_S,
                 finish_timeout=UPLOAD_TIMEOUT_S,
                 x_disable_stats=True,  # it would watch the driver, which does none of the work
+                **own,
             ),
         )
+
+
+def _results(record: dict[str, Any]) -> tuple[float, ...]:
+    return tuple(math.inf if record.get(name) is None else record[name] for name in RESULTS)
 
 
 def _services() -> list[psutil.Process]:

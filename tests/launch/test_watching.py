@@ -12,20 +12,24 @@ from unittest import mock
 import psutil
 import pytest
 import wandb
+from click.testing import CliRunner
+from wandb.cli.cli import cli
 
 from raymoe.config import Config
 from raymoe.train.events import Logged, Notice, Started
 from raymoe.train.folder import open_run
-from raymoe_launch import tracking
+from raymoe_launch import parcel, tracking
 from raymoe_launch.terminal import Terminal
 from raymoe_launch.train import advise
 from tests.launch.commands import TEXT, environment, eventually, read_wandb
+from tests.launch.wandb_server import WandbServer
 
 STARTED = Started(0, 2_000_000, 500_000, device="cpu", precision="fp32", workers=1, expert=1)
 
 
 @pytest.fixture
-def opened(tmp_path):
+def opened(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # W&B reads settings there
     (tmp_path / "text").write_text(TEXT)
     with mock.patch.dict(os.environ, environment(tmp_path), clear=True), contextlib.ExitStack() as stack:
 
@@ -169,3 +173,86 @@ def test_a_wandb_failure_is_one_notice(run):
     (notice,) = track(run, {"step": 1, "loss": 2.0})
     assert notice.startswith("W&B failed (")
     assert "not/allowed" in notice
+
+
+@pytest.fixture
+def server(opened):
+    with WandbServer() as server:
+        os.environ.update(WANDB_API_KEY="0123456789" * 4, WANDB_BASE_URL=server.url)
+        yield server
+        wandb.teardown()
+
+
+def tell_wandb(command):
+    assert CliRunner().invoke(cli, [command]).exit_code == 0
+    wandb.teardown()  # as if in another process
+
+
+def write_settings(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f"[default]\n{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("where", "mode"),
+    [
+        ("here", "offline"),
+        ("here", "disabled"),
+        ("WANDB_DIR", "offline"),
+        ("global", "offline"),
+        ("WANDB_MODE", "dryrun"),
+        ("WANDB_DISABLED", "disabled"),
+    ],
+)
+def test_nothing_is_sent_against_the_users_wandb_settings_here_or_by_a_job(run, server, tmp_path, where, mode):
+    """`test_a_run_goes_to_the_server_and_entity...` shows that this server would be hit."""
+    if where == "global":  # with a key that an earlier wandb wrote, and for which this one drops the whole file
+        write_settings(tmp_path / "home/.config/wandb/settings", f"disabled = true\nmode = {mode}")
+    else:
+        values = {"WANDB_DIR": str(tmp_path / "elsewhere"), "WANDB_MODE": mode, "WANDB_DISABLED": "true"}
+        os.environ.update({where: values[where]} if where in values else {})
+        if where in ("here", "WANDB_DIR"):
+            tell_wandb(mode)
+    assert run.config.wandb.mode == "online"  # as every config.yaml says
+    assert parcel.keys()["WANDB_MODE"] == mode
+    os.environ["WANDB_ERROR_REPORTING"] = "true"
+    notices = track(run, {"step": 1, "loss": 2.0})
+    services = [each.cmdline() for each in psutil.Process().children() if each.name() == "wandb-core"]
+    wandb.teardown()
+    assert server.connections == 0
+    if mode == "disabled":
+        assert (notices, services, (run.scratch / "wandb").exists()) == ([], [], False)
+    else:
+        assert [notice[:15] for notice in notices] == ["W&B is offline."]
+        assert ["--no-observability" in words for words in services] == [True]
+
+
+def test_a_run_goes_to_the_server_and_entity_of_the_users_settings_and_never_shows_abandoned_steps(
+    run, server, tmp_path
+):
+    os.environ["WANDB_DIR"] = str(tmp_path / "elsewhere")
+    write_settings(tmp_path / "elsewhere/wandb/settings", f"base_url = {os.environ.pop('WANDB_BASE_URL')}\nentity = us")
+    with socket.socket() as closed:  # so that a fault cannot reach W&B's own server
+        closed.bind(("127.0.0.1", 0))
+        write_settings(tmp_path / "wandb/settings", f"base_url = http://127.0.0.1:{closed.getsockname()[1]}")
+        assert {("WANDB_BASE_URL", server.url), ("WANDB_ENTITY", "us")} <= parcel.keys().items()
+
+        def resume(step, *losses):
+            records = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+            with tracking.Tracker(run, print) as tracker:
+                lines = "".join(json.dumps(each) + "\n" for each in records)
+                (run.dir / "metrics.jsonl").write_bytes(lines.encode())
+                for event in [dataclasses.replace(STARTED, step=step), *map(Logged, records[step:])]:
+                    tracker.log(event)
+
+        resume(0, 5.0, 4.0)
+        resume(1, 5.0, 4.0, 3.0)
+        resume(1, 5.0, 4.0)
+        assert list(server.runs) == [run.id]
+        resume(2, 5.0, 4.0, 3.5)  # of the server's step 3, metrics.jsonl knows nothing
+        resume(3, 5.0, 4.0, 3.5, 2.0)
+        resume(3, 5.0, 4.0, 3.5, 2.5)
+    curves = [[5, 4, 3], [5, 4, 3.5, 2], [5, 4, 3.5, 2.5]]
+    assert [server.losses(name) for name in server.runs] == [list(enumerate(curve, 1)) for curve in curves]
+    assert [each["tags"] for each in server.runs.values()] == [["superseded"], ["superseded"], []]
+    assert {each["entity"] for each in server.runs.values()} == {"us"}

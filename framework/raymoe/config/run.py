@@ -83,10 +83,13 @@ class WandbConfig(Section):
     prefix: ClassVar[str] = "wandb."
 
     mode: str = key(
-        "online", "Never prompts: `online` is offline where there is no key.", choices=("online", "offline", "disabled")
+        "online",
+        "The more private of this and your W&B settings (`wandb offline`, `WANDB_MODE`) holds. Never prompts: `online`"
+        " is offline where there is no key.",
+        choices=("online", "offline", "disabled"),
     )
     project: str = key("raymoe", "The W&B project.")
-    entity: str | None = key(None, "The W&B team or user. `null` is the key's default.")
+    entity: str | None = key(None, "The W&B team or user. `null` is that of your W&B settings, or of the key.")
     name: str | None = key(None, "The run's name in W&B. `null` is the name of its folder.")
     group: str | None = key(None, "The run's group in W&B. In a sweep, `null` is the name of the sweep's folder.")
 
