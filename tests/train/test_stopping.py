@@ -69,21 +69,25 @@ def test_nohup_and_a_programs_own_use_of_a_signal_are_left_alone(text, tmp_path)
     assert (record["step"], heard) == (4, [signal.SIGUSR1])
 
 
-def test_an_error_in_report_comes_after_a_save_also_off_the_main_thread(text, tmp_path):
-    with ThreadPoolExecutor(1) as pool, pytest.raises(ZeroDivisionError):
-        pool.submit(train_until, text, tmp_path, lambda: 1 / 0).result()
+def lose_the_log():
+    raise BrokenPipeError
+
+
+def test_a_lost_log_in_report_comes_after_a_save_also_off_the_main_thread(text, tmp_path):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(BrokenPipeError):
+        pool.submit(train_until, text, tmp_path, lose_the_log).result()
     assert saved_steps(tmp_path) == [3]
 
 
 def stopped_on_the_first(text, folder, by_signal):
     try:
-        train_until(text, folder, lambda: send(signal.SIGTERM) if by_signal else 1 / 0)
-    except (Interrupted, TrainingError, ZeroDivisionError) as error:
+        train_until(text, folder, lambda: send(signal.SIGTERM) if by_signal else lose_the_log())
+    except (Interrupted, TrainingError, BrokenPipeError) as error:
         dist.barrier()
         return getattr(error, "code", type(error))
 
 
-@pytest.mark.parametrize(("by_signal", "ends"), [(True, [143, 143]), (False, [ZeroDivisionError, TrainingError])])
+@pytest.mark.parametrize(("by_signal", "ends"), [(True, [143, 143]), (False, [BrokenPipeError, TrainingError])])
 def test_what_stops_one_process_saves_and_is_raised_in_all(workers, text, tmp_path, by_signal, ends):
     assert workers(2).run(stopped_on_the_first, text, tmp_path, by_signal) == ends
     assert saved_steps(tmp_path) == [3]

@@ -15,8 +15,8 @@ from tests.runs import small
 RESULT = ("step", "loss", "aux_loss", "grad_norm", "lr", "val_loss")
 
 
-class Crash(BaseException):
-    """Ends a run with no save, which an Exception in `report` would get."""
+class Crash(Exception):
+    pass
 
 
 def run(text, folder, changes=(), crash_at=None):
