@@ -1,6 +1,6 @@
 """Python runs this as each process of the tests starts. Most of them do little but import torch or Ray, and exit.
 
-The cycle collector takes a third of that time, in passes over modules that stay until the process ends.
+The cycle collector takes much of that time, in passes over modules that stay until the process ends.
 """
 
 import atexit
