@@ -1,5 +1,6 @@
 """Runs Triton kernels on the CPU."""
 
+import dataclasses
 import os
 import sys
 from typing import Any
@@ -19,3 +20,6 @@ def start_interpreter() -> None:
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
+    # It would spend a third of its time on overflow checks, whose results it reads only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
