@@ -95,9 +95,9 @@ def test_spread_pairs_give_the_rows_that_each_split_would_alone(corpus_of, monke
 
 
 def test_auto_is_resolved_for_each_source(tmp_path, cache):
-    for name in ("a.txt", "b.txt"):
+    for name in ("a.txt", "b.txt", "c.txt"):
         (tmp_path / name).write_text(name * 9)
-    config = DataConfig(sources=[{"path": str(tmp_path / name)} for name in ("a.txt", "*.txt")])
+    config = DataConfig(sources=[{"path": str(tmp_path / name)} for name in ("a.txt", "[bc].txt")])
     corpus = prepare_corpus(config, cache)
     assert [part["holdout"] for part in corpus.record()["parts"]] == ["tail", "spread"]
     assert corpus.resolved_keys() == {"data.documents": "file", "data.holdout": "auto", "data.too_long": "auto"}

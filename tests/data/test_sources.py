@@ -155,6 +155,7 @@ def splits(path="set", **keys):
         ("web.jsonl", "valid.jsonl", "test.jsonl"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw README.md prepare.py"),
         ("train.txt", "val.txt", "input.txt"),
+        ("train.txt", "test.txt", "download.py prepare.py tokenise.py"),
         ("emma.txt the_night_train.txt", "test.txt", ""),
         ("train/a.py train/test_a.py", "test/b.py", "README.md"),
         ("test_foo.py train.py", "", ""),
@@ -191,12 +192,14 @@ def test_what_the_user_names_is_read_but_never_as_both_splits():
     assert splits(validation="./set/test*") == [["train.jsonl"], ["test.jsonl"]]
     assert splits(validation="set") == splits("set/train.jsonl", validation="set") == [["train.jsonl"], ["val.jsonl"]]
     shutil.copy("set/val.jsonl", "copy.jsonl")
+    make_records("more.jsonl")
     for path, keys, message in [
         ("set/val.jsonl", {"validation": "set/val.jsonl"}, r"has no file that is not in data\.validation"),
         ("set/val.jsonl", {"validation": "set"}, r"has no file that is not in data\.validation"),
         ("copy.jsonl", {"validation": "set"}, r"has the same tokens as data\.validation"),
         ("set/[vt][ae]*", {}, "has only held-out splits"),
-        (None, {"sources": [{"path": "set"}, {"path": "set/val.jsonl"}]}, r"sources\[1\] would train on set/val"),
+        (None, {"sources": [{"path": "set"}, {"path": "set/val.jsonl"}]}, r"val\.jsonl is in both .* holds out"),
+        (None, {"sources": [{"path": "*.jsonl"}, {"path": "copy.jsonl"}]}, r"copy\.jsonl is in both"),
     ]:
         with pytest.raises(ConfigError, match=message):
             splits(path, **keys)

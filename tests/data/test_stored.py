@@ -119,5 +119,7 @@ def test_a_run_goes_on_while_its_files_give_the_same_tokens_or_are_gone(capsys):
         opened(path="elsewhere")
     stored = read_run("run").corpus()
     (stored.root / stored.files()[0]).write_bytes(TEXT.upper())
-    with pytest.raises(ConfigError):
+    with pytest.raises(ConfigError, match="matches no file"):
         opened()
+    with pytest.raises(ConfigError, match=r"tokens\.bin was altered"):
+        read_run("run").corpus()

@@ -123,7 +123,8 @@ class Corpus:
         """Of the tokens, their splits and their mix. Neither the files' names nor how they were saved count."""
         manifests = [part.manifest for part in self.all_parts]
         tokens = [(each.dtype, each.tokens_digest, each.ends_digest, each.responses_digest) for each in manifests]
-        rules = [[part.holdout for part in self.parts], self.weights, self.isolate_documents, self.too_long]
+        too_long = any(part.has_pairs for part in self.all_parts) and self.too_long
+        rules = [[part.holdout for part in self.parts], self.weights, self.isolate_documents, too_long]
         return hashlib.sha256(json.dumps([tokens, *rules]).encode()).hexdigest()
 
     def files(self) -> list[str]:

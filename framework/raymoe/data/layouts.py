@@ -1,6 +1,7 @@
 """Where each row lies among the tokens `start` to `stop` of one source. No token is a target in two rows."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ import numpy as np
 from raymoe.data.mapped import Positions
 
 BLOCK = 1024  # documents that share one entry in memory
+RECENT_BLOCKS = 128  # kept at 16 KiB each, since a block of a small source lies in many stretches
 
 
 class Windows:
@@ -60,10 +62,11 @@ class Documents:
         self._blocks = range(ends.count_up_to(start) // BLOCK, ends.count_up_to(stop - 1) // BLOCK + 1)
         self._block_rows = np.cumsum([0, *(self._groups(block, first=True)[1][-1] for block in self._blocks)])
         self.rows = int(self._block_rows[-1])
+        self._recent_groups = functools.lru_cache(RECENT_BLOCKS)(self._groups)
 
     def span(self, row: int) -> tuple[int, int]:
         block, row = locate(self._block_rows, row)
-        bounds, group_rows = self._groups(self._blocks[block])
+        bounds, group_rows = self._recent_groups(self._blocks[block])
         group, row = locate(group_rows, row)
         return self._window(int(bounds[group]), int(bounds[group + 1]), row)
 
@@ -76,17 +79,21 @@ class Documents:
         documents = self._ends.read(max(block * BLOCK - 1, 0), (block + 1) * BLOCK)
         if block == 0:
             documents = np.append(0, documents)
-        bounds = documents = documents.clip(self._start, self._stop)  # documents of the other split become empty
+        if block in (self._blocks[0], self._blocks[-1]):
+            documents = documents.clip(self._start, self._stop)  # documents of the other split become empty
+        bounds = documents
         if self._share:
             reach = (bounds.searchsorted(bounds + self._seq_len + 1, side="right") - 1).tolist()
             starts = [0]
             while starts[-1] < len(bounds) - 1:
                 starts.append(max(reach[starts[-1]], starts[-1] + 1))
             bounds = bounds[starts]
-        return bounds, np.append(0, np.cumsum(self._rows_of(block, documents, bounds, first)))
+        first_rows = np.zeros(len(bounds), np.int64)
+        self._rows_of(block, documents, bounds, first).cumsum(out=first_rows[1:])
+        return bounds, first_rows
 
     def _rows_of(self, block: int, documents: np.ndarray, groups: np.ndarray, first: bool) -> np.ndarray:
-        return -(-np.maximum(np.diff(groups) - 1, 0) // self._seq_len)
+        return (np.maximum(groups[1:] - groups[:-1], 1) + (self._seq_len - 2)) // self._seq_len
 
 
 class Pairs(Documents):

@@ -62,11 +62,8 @@ def list_sources(config: DataConfig, cache: Path, training: bool) -> tuple[list[
         listed, held_out = lister.training(key, source, named)
         trained.append(listed)
         found += [held_out] if held_out else []
-    if found:
-        owners = {os.path.realpath(file): listed.key for listed in trained for file in listed.files}
-        for file, key in ((file, each.key) for each in found for file in each.files):
-            if owner := owners.get(os.path.realpath(file)):
-                raise ConfigError(f"{owner} would train on {file}, which is in {key}. Set {VALIDATION}.")
+    if not named and len(trained) > 1:
+        _refuse_overlaps(trained, found)
     every = [*([named] if named else found), *trained]
     _refuse_idle_fields(every)
     if config.tokenizer is None:
@@ -189,6 +186,22 @@ def _refuse_other_than_prose(key: str, source: Source, files: list[Path]) -> Non
             raise ConfigError(f"{key}: {example} is markup, and raymoe does not extract its text. {as_written}")
     elif looks_like_jsonl(key, files[0], source.field):
         raise ConfigError(f"{key}: {files[0]} holds JSON records, but is not named .jsonl. Rename it. {as_written}")
+
+
+def _refuse_overlaps(trained: list[Listed], held_out: list[Listed]) -> None:
+    """One source must not train on what another holds out. Two with the same files hold out the same tenth."""
+    readers: dict[tuple[object, ...], Listed] = {}
+    for listed in (*trained, *held_out):
+        for file in listed.files:
+            other = readers.setdefault((os.path.realpath(file), listed.source.fields), listed)
+            if other is listed or (listed.validates == other.validates and not (listed.shared or other.shared)):
+                continue
+            if listed.shared and other.shared and listed.files == other.files:
+                break
+            raise ConfigError(
+                f"{file} is in both {other.key} and {listed.key}, so one would train on what the other holds out."
+                f" Separate the two, or set {VALIDATION}."
+            )
 
 
 def _refuse_idle_fields(every: list[Listed]) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ BATCH_BYTES, BATCH_ROWS = 1 << 20, 256
 JSON_TYPES = {dict: "an object", list: "a list", float: "a number", bool: "true or false", type(None): "null"}
 CHOOSE = "Choose with data.field, or with data.prompt_field and data.response_field"
 QUOTE = 'Put a value that has a delimiter, a quote or a line break in quotes, and write each quote in it as ""'
+BEFORE_HEADER = re.compile(r'[\s,;"]*|"?sep=.*\s*')  # empty rows, and Excel's note of the delimiter
 # Integers become floats, as Python refuses very long ones. A raw tab in a string can only mean a tab.
 _DECODER = json.JSONDecoder(parse_int=float, strict=False)
 
@@ -95,12 +97,13 @@ def read_csv(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list
     with span.open(tally) as stream:
         lines, first = _lines(stream), 1
         try:
-            if (line := next((line for line in lines if line.strip(' ,;\t"\n')), None)) is None:
+            if (line := next((line for line in lines if not BEFORE_HEADER.fullmatch(line)), None)) is None:
                 return
             first = stream.line - 1
             delimiter, header, columns = _header(line, fields, "\t" if suffix_of(span.file) == ".tsv" else ",")
             first = stream.line
-            for row in csv.reader(lines, delimiter=delimiter, strict=True):
+            spaced = len(header) > 1 and line.count(f"{delimiter} ") >= len(header) - 1  # as in `id, text`
+            for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True):
                 if any(value.strip() for value in row):
                     if len(row) < len(header) or any(value.strip() for value in row[len(header) :]):
                         raise _BadRecordError(f"it has {len(row)} values, but the header has {len(header)}. {QUOTE}")

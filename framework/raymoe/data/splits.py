@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,10 +47,10 @@ def find_splits(files: list[Path]) -> Splits:
     root = len(Path(os.path.commonpath([file.absolute() for file in files])).parts)
     names = {file: file.absolute().parts[root:] for file in files}
     code = {file for file in files if CODE.fullmatch(suffix_of(file)) and not file.name.lower().startswith("readme")}
-    if 2 * len(code) >= len(files):
+    marks = {file: mark for file, name in names.items() if file not in code and (mark := _mark(name))}
+    at_the_top = {mark.split for file, mark in marks.items() if len(names[file]) == 1}
+    if not at_the_top > {TRAIN} and 2 * len(code) >= len(files) and 2 * _size(code) >= _size(files):
         marks = _marks_of_code(names)
-    else:
-        marks = {file: mark for file, name in names.items() if file not in code and (mark := _mark(name))}
 
     # A name with other words counts beside its twin, as `wiki.test.raw` does beside `wiki.train.raw`.
     twins = defaultdict(set)
@@ -66,6 +67,10 @@ def find_splits(files: list[Path]) -> Splits:
     if len(found) == 1 or not (found[VALIDATION] or found[TEST]):
         return Splits(files, [], [], [])
     return Splits(found[TRAIN], found[VALIDATION], found[TEST], found[None])
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(map(os.path.getsize, files))
 
 
 def _marks_of_code(names: dict[Path, tuple[str, ...]]) -> dict[Path, _Mark]:

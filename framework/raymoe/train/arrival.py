@@ -23,7 +23,7 @@ def arrive(run: Run, rank: int) -> Corpus:
         raise ConfigError(f"{who} does not see run.dir={run.dir}. Use a disk that all nodes share, or an s3:// URL.")
     run.hold.check()
     try:
-        corpus = mirror.fetch(run.corpus, cache)
+        corpus = mirror.fetch(run.corpus, cache, checked=True)
         for split in ("train", "validation"):  # which opens the `.bin` sources too
             Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
     except ConfigError as error:

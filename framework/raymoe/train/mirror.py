@@ -8,6 +8,7 @@ from pathlib import Path
 
 from raymoe.config import Config, ConfigError
 from raymoe.data import Corpus, Spread, Stored, prepare_corpus
+from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
 from raymoe.data.rows import tell_of_long_pairs
 from raymoe.data.tokenizer import Tokenizer
@@ -70,15 +71,20 @@ def publish(corpus: Corpus, cache: Place) -> None:
             raise ConfigError(f"Cannot write the tokens to {cache}: {cause(error)}. Set data.cache.") from error
 
 
-def fetch(corpus: Corpus, cache: Place) -> Corpus:
-    """The corpus as this node reads it. Of a node's workers, the first copies it while the others wait."""
+def fetch(corpus: Corpus, cache: Place, *, checked: bool = False) -> Corpus:
+    """The corpus as this node reads it. Of a node's workers, the first copies it while the others wait.
+
+    `checked` says that the driver has just looked for damage in `cache`, so only a fresh copy is read through.
+    """
     corpus = corpus.at(local_cache(cache))
     if cache.remote:
         with _one_copier(cache):
-            if _copy_missing(corpus, cache, Place(corpus.root)):
+            if _copy_missing(corpus, cache, Place(corpus.root)) or not checked:
                 _verify(corpus, cache)
     elif missing := [name for name in corpus.files() if not os.access(corpus.root / name, os.R_OK)]:
         raise ConfigError(f"Cannot read the tokens in {cache}: {missing[0]} is missing, or is not readable.")
+    elif not checked:
+        _check(corpus)
     return corpus
 
 
@@ -101,9 +107,14 @@ def _copy_missing(corpus: Corpus, source: Place, target: Place) -> bool:
     return bool(names)
 
 
+def _check(corpus: Corpus) -> None:
+    for part in corpus.all_parts:
+        check_unaltered(part, corpus.root)
+
+
 def _verify(corpus: Corpus, cache: Place) -> None:
     try:
-        corpus.verify()
+        _check(corpus)
     except ConfigError as error:
         for name in reversed(corpus.files()):
             Place(corpus.root / name).remove()
