@@ -61,7 +61,7 @@ def text(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def corpus(text, tmp_path_factory):
-    return prepare_corpus(DataConfig(path=str(text)), tmp_path_factory.mktemp("cache"))
+    return prepare_corpus(DataConfig(path=str(text), documents="paragraph"), tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

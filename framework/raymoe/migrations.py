@@ -73,11 +73,12 @@ def _run_1_to_2(run: Content, file: Place) -> Content:
 
 
 def _corpus_1_to_2(corpus: Content) -> Content:
-    """A folder was named by its origin alone, and no index was read."""
+    """A folder was named by its origin alone, and no index was read. A resume finds out which part is plain text."""
 
     def part(old: Content, holdout: str | None) -> Content:
         manifest = old["manifest"] | {"reader": 1}
-        return old | {"origin": old["folder"], "manifest": manifest, "indexed": False, "holdout": holdout}
+        reading = {"indexed": False, "plain_text": False, "holdout": holdout}
+        return old | {"origin": old["folder"], "manifest": manifest} | reading
 
     validation = corpus["validation"]
     return {

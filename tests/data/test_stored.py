@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from raymoe.config import Config, ConfigError
 from raymoe.data import Rows
@@ -93,6 +94,8 @@ def test_a_run_of_format_1_is_known_by_its_files_and_keeps_its_rules(capsys):
     corpus = opened(documents="paragraph", holdout="tail")
     assert (trained_on(corpus), capsys.readouterr().err) == (b"an earlier reade", "")
     assert corpus.resolved_keys() == dict(zip(NEWER_KEYS, ["paragraph", "tail", "split"], strict=True))
+    written = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
+    assert [written[name] for name in ("documents", "holdout", "too_long")] == ["auto", "tail", "auto"]
     shutil.rmtree("run/tokens")
     with pytest.raises(ConfigError, match=r"tokens in .* are lost, and this raymoe makes others"):
         opened()

@@ -56,6 +56,7 @@ class Part:
     manifest: Manifest
     shards: tuple[tuple[str, int], ...]  # the user's `.bin` files and their tokens, in place of TOKENS
     indexed: bool  # an index gave the shards' documents
+    plain_text: bool  # `data.documents` gave its documents
     holdout: str | None  # which tenth of it is held out, if any
 
     @property
@@ -113,6 +114,15 @@ class Corpus:
     def resolved_keys(self) -> dict[str, str]:
         """What the `auto` keys came to. One stays `auto` where the sources differ, or where it has no bearing."""
         return {"data.documents": self.documents, "data.holdout": self.holdout, "data.too_long": self.too_long}
+
+    def idle_keys(self) -> list[str]:
+        """Those of `resolved_keys` that have no bearing. A run may have inherited a value for one."""
+        bearing = {
+            "data.documents": any(part.plain_text for part in self.all_parts),
+            "data.holdout": any(part.holdout for part in self.parts),
+            "data.too_long": any(part.has_pairs for part in self.all_parts),
+        }
+        return [name for name, bears in bearing.items() if not bears]
 
     @property
     def all_parts(self) -> tuple[Part, ...]:

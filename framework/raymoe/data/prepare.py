@@ -243,7 +243,7 @@ class _Builder:
                     f"{key}: the run's tokens in {folder} are lost, and this raymoe makes others of the same files."
                     " Put them back, or use another run.dir, with run.fork_from to keep the weights."
                 )
-            return Part(key, folder.name, origin, manifest, shards, bool(listed.indexes), holdout)
+            return Part(key, folder.name, origin, manifest, shards, bool(listed.indexes), kind == TEXT, holdout)
 
         self.fetch(folder.name)
         part = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raymoe.config import Config, ConfigError
+from raymoe.config.keys import AUTO
 from raymoe.config.yaml import to_yaml
 from raymoe.data import Corpus, Rows, Spread, Stored
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
@@ -185,7 +186,8 @@ def _record(
     config: Config, folder: Place, record: dict[str, Any], source: KeptSource | None, tokenizer: Tokenizer
 ) -> None:
     write_stored(folder / RECORD, "run", record | {"config": config.flat()})
-    (folder / "config.yaml").write_bytes(to_yaml(config).encode())
+    idle = Corpus.from_record(record["corpus"], Path()).idle_keys()  # a new run from this file would refuse them
+    (folder / "config.yaml").write_bytes(to_yaml(config.with_keys(dict.fromkeys(idle, AUTO))).encode())
     if _copies_tokenizer(config, folder):
         files = tokenizer.files()
         for name, content in files.items():
