@@ -88,7 +88,7 @@ def test_other_text_is_read_by_its_own_keys_and_not_by_the_runs(tmp_path, capsys
     (tmp_path / "pairs.jsonl").write_text('{"q": "the king", "a": " rides"}\n' * 50)
     train_run(tmp_path / "run", tmp_path / "pairs.jsonl", {"data.prompt_field": "q", "data.response_field": "a"})
     (tmp_path / "other.txt").write_text("a ship")
-    assert evaluated(capsys, tmp_path / "run", f"data.path={tmp_path / 'other.txt'}")["tokens"] == len(" ship\n\n")
+    assert evaluated(capsys, tmp_path / "run", f"data.path={tmp_path / 'other.txt'}")["tokens"] == len(" ship")
 
 
 def test_ids_of_an_unnamed_tokenizer_are_never_taken_for_bytes(run, tmp_path, capsys, monkeypatch):
@@ -135,8 +135,8 @@ def test_other_text_is_measured_whole(run, factor, tmp_path, capsys):
     (tmp_path / "other.txt").write_bytes(other := b"his sister rides a ship, and the king sails. " * 5)
     arguments = f"data.path={tmp_path / 'other.txt'}", f"model.moe.capacity_factor={json.dumps(factor)}"
     result = evaluated(capsys, run, *arguments)
-    expected = naive_loss(load_model(str(run), changes={"model.moe.capacity_factor": factor}), other + b"\n\n")
-    assert (result["tokens"], result["loss"]) == pytest.approx((len(other) + 1, expected), abs=1e-6)
+    expected = naive_loss(load_model(str(run), changes={"model.moe.capacity_factor": factor}), other)
+    assert (result["tokens"], result["loss"]) == pytest.approx((len(other) - 1, expected), abs=1e-6)
 
 
 def test_a_router_that_a_run_names_is_imported_only_if_the_user_names_it_too(text, tmp_path, capsys, monkeypatch):
