@@ -84,6 +84,8 @@ def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     whole = (each.step for each in reversed(labels) if each.step < config.train.steps or not shelf.damage(each.step))
     reached = next(whole, 0)
     finished = reached >= config.train.steps
+    in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
+    inherited = [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
     config = resolve(config, begun, reached)
     if begun:
         config = _resumable(config, begun)
@@ -91,7 +93,7 @@ def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     forgotten = _steps_to_forget(begun) if begun and not steps else 0
     origin = find_origin(config) if not (begun and steps) and config.run.fork_from else None
     source, tokenizer = _source_and_tokenizer(config, begun if labels else None, origin)
-    corpus = _corpus(config, begun, spread, tokenizer)
+    corpus = _corpus(config, begun, spread, tokenizer, inherited)
     config = filled(config, corpus.resolved_keys())
     run_id = earlier.id if earlier else secrets.token_hex(6)
     if not finished:
@@ -162,14 +164,15 @@ def _source_and_tokenizer(
     return keep_source(config.model.init_from, tensors) if config.model.init_from else None, tokenizer
 
 
-def _corpus(config: Config, begun: SavedRun | None, spread: Spread | None, tokenizer: Tokenizer) -> Corpus:
+def _corpus(
+    config: Config, begun: SavedRun | None, spread: Spread | None, tokenizer: Tokenizer, inherited: list[str]
+) -> Corpus:
     def check(corpus: Corpus) -> None:
         for split in ("train", "validation"):
             Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
 
     stored = Stored(begun.corpus_handle(), begun.config.data) if begun else None
-    has_kin = config.run.fork_from or (Place(config.run.dir or "").parent / SWEEP).exists()
-    return mirror.prepare(config, check, spread, stored, tokenizer, config.data.auto_keys() if has_kin else ())
+    return mirror.prepare(config, check, spread, stored, tokenizer, inherited)
 
 
 def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:
