@@ -97,13 +97,13 @@ def _tokens_1_to_2(manifest: Content, file: Place) -> Content:
 
 
 def _checkpoint_1_to_2(manifest: Content, file: Place) -> Content:
-    """The position in the data followed from the step. Only a skipped step says that weights may not be healthy."""
+    """The position in the data followed from the step. No checkpoint was known to be healthy."""
     try:
         batch = json.loads((file.parent.parent.parent / "run.json").read_bytes())["config"]["train.global_batch"]
     except FileNotFoundError as error:
         raise ConfigError(f"{file.parent} cannot be read without the run.json of its run.") from error
     progress = manifest["progress"]
-    label = manifest["label"] | {"healthy": 0 if progress["skipped_in_a_row"] else progress["step"]}
+    label = manifest["label"] | {"healthy": 0}
     return manifest | {"progress": progress | {"position": progress["step"] * batch}, "label": label}
 
 

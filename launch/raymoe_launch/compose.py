@@ -74,12 +74,9 @@ class Composer:
             if is_saved:
                 overruled |= _decided_anew(group, self._in_file)
             if (name := choice.strip("'\"")) in (presets := self.presets.get(group, {})):
-                keys = _preset_keys(presets, group, name)
-                # A preset with no keys stands for the defaults. In a saved config, those are what the others replaced.
-                if not keys and is_saved:
-                    keys = {key for other in presets for key in _preset_keys(presets, group, other)}
-                    keys = {key for key in keys if key.startswith("model.")}
-                overruled |= keys
+                overruled |= _preset_values(presets, group, name).keys()
+                if is_saved:
+                    overruled |= _replaced(presets, group, name, self._in_file)
         return {key: value for key, value in self._in_file.items() if key not in overruled}
 
     def load_one_run(self, as_typed: Sequence[str]) -> DictConfig:
@@ -203,6 +200,8 @@ def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
     """The keys of a saved config that `auto` resolved for what the command line now changes."""
     if changed in ("data.path", "data.sources", "data.validation"):
         return set(DataConfig.auto_keys())
+    if changed in ("data.packing", "data.isolate_documents", "data.tokenizer"):
+        return {"data.documents"} if saved.get("data.documents") == "file" else set()
     if changed in ("router", "model.moe.groups", "model.moe.top_groups"):
         return {"model.moe.group_scores"}
     if changed == "model.init_from" and not saved.get(changed):
@@ -211,12 +210,24 @@ def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
     return set()
 
 
-def _preset_keys(presets: dict[str, Path], group: str, name: str) -> set[str]:
+def _replaced(presets: dict[str, Path], group: str, name: str, saved: dict[str, Any]) -> set[str]:
+    """The model keys that a saved config has from another preset of the group. `model=tiny` stands for no sizes."""
+    resets_all = group == "model" and not _preset_values(presets, group, name)
+    keys: set[str] = set()
+    for other in presets:
+        values = {key: each for key, each in _preset_values(presets, group, other).items() if key.startswith("model.")}
+        if resets_all or all(saved.get(key) == each for key, each in values.items()):
+            keys |= values.keys()
+    return keys
+
+
+def _preset_values(presets: dict[str, Path], group: str, name: str) -> dict[str, Any]:
     """Those that a preset sets, or one of its group that it builds on."""
     content, package = read_yaml(presets[name], group)
-    bases = [base for base in content.pop("defaults", None) or () if isinstance(base, str) and base in presets]
-    prefix = f"{(package or group).removeprefix('_global_')}.".lstrip(".")
-    return {key for key, _ in _flatten(content, prefix)}.union(*(_preset_keys(presets, group, base) for base in bases))
+    values: dict[str, Any] = {}
+    for base in content.pop("defaults", None) or ():
+        values |= _preset_values(presets, group, base) if isinstance(base, str) and base in presets else {}
+    return values | dict(_flatten(content, f"{(package or group).removeprefix('_global_')}.".lstrip(".")))
 
 
 def _reworded(error: BaseException, groups: Collection[str]) -> ConfigError:

@@ -111,17 +111,22 @@ class Search:
             results = Path(scratch, "optimization_results.yaml")
             return results.read_bytes() if results.exists() else None
 
-    def check_some_trial(self) -> None:
-        """Refuses a grid in which no trial has a valid config. Optuna chooses its trials only as it goes."""
-        if self.sweeper != "basic":
-            return
+    def grid(self) -> list[Sequence[str]]:
+        """Each trial's overrides. Optuna chooses its trials only as it goes, so it has none."""
         grid: list[Sequence[str]] = []
 
         def collect(batch: Sequence[Sequence[str]]) -> list[float]:
             grid.extend(batch)
             return [math.inf] * len(batch)
 
-        self.run(collect)
+        if self.sweeper == "basic":
+            self.run(collect)
+        return grid
+
+    def check_some_trial(self) -> None:
+        """Refuses a grid in which no trial has a valid config."""
+        if not (grid := self.grid()):
+            return
         refusals = []
         for swept in grid:
             try:

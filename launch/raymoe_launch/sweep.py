@@ -35,7 +35,9 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     address = ClusterConfig(address=search.values["cluster.address"]).address
     with locked(place) as hold, Cluster(address) as cluster:
         sweep_folder = SweepFolder(hold, search.fixed)
-        sweep_folder.check_finished(search.keys, search.config_of)
+        grid = [swept_values(swept) for swept in search.grid()]
+        # Optuna's sampler is seeded, so it asks for its earlier trials again.
+        sweep_folder.check_finished(lambda each: each in grid if grid else [*each] == search.keys, search.config_of)
         sweep = Sweep(search, sweep_folder, cluster)
         if address:  # one that does not answer costs one timeout, and not one for each trial
             cluster.place(ClusterConfig(device="cpu", wait_s=1))

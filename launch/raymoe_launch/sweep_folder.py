@@ -61,10 +61,10 @@ class SweepFolder:
         self._earlier = {folder: saved for folder in self._trials if (saved := self._run(folder))}
         self._claimed: set[str] = set()
 
-    def check_finished(self, keys: Iterable[str], config_of: ConfigOf) -> None:
-        """Refuses a command that sweeps the same `keys`, and changes another one for trials that train no further."""
+    def check_finished(self, is_asked_for: Callable[[dict[str, str]], bool], config_of: ConfigOf) -> None:
+        """Refuses a command that asks for a trial that trains no further, with keys that its results would not show."""
         for folder, saved in self._earlier.items():
-            if self._trials[folder].overrides.keys() == set(keys):
+            if is_asked_for(self._trials[folder].overrides):
                 try:
                     config = config_of(self._trials[folder].overrides)
                 except ConfigError:

@@ -169,6 +169,7 @@ def seeded_apart():
     layout = layout_of(2)
     layer = MoE(4, 4, 4, 2, bias_rate=0.1, group=layout.expert_group, seed=layout.rank)
     layer.router.balance_bias.fill_(layout.rank)
+    layer.register_buffer("positions", torch.arange(3).expand(2, 3))
     GradientSync(layer, layout)
     assert not layer.router.balance_bias.any()
     assert torch.equal(layer.router.weight, MoE(4, 4, 4, 2, seed=0).router.weight)

@@ -191,3 +191,15 @@ def test_what_auto_chose_for_a_saved_config_is_chosen_again_for_other_data_group
     assert compose(["router=deepseek"], tmp_path, "config").resolved().model.moe.group_scores == 2
     (tmp_path / "config.json").write_text(json.dumps(describe(compose([]).model)))
     assert compose([f"model.init_from={tmp_path}"], tmp_path, "config").resolved().optim.lr == 5e-5
+
+
+@pytest.mark.parametrize(
+    ("kept", "old", "new"),
+    [
+        (["model=dense", "model.moe.capacity_factor=1.0"], "router=sigmoid", "router=softmax"),
+        ([], "router=deepseek", "router=grouped"),
+    ],
+)
+def test_a_preset_takes_the_place_of_the_one_that_a_saved_config_had(tmp_path, kept, old, new):
+    (tmp_path / "config.yaml").write_text(to_yaml(compose([*kept, old]).resolved()))
+    assert compose([new], tmp_path, "config").resolved() == compose([*kept, new]).resolved()

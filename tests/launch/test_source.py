@@ -106,3 +106,15 @@ def test_the_sources_ids_are_not_passed_on_for_another_tokenizer(source, text, t
     export.main(["run.dir=run", "to=out"])
     generation = json.loads((tmp_path / "out/generation_config.json").read_text())
     assert (generation["temperature"], generation["eos_token_id"], "pad_token_id" in generation) == (0.6, 2, False)
+
+
+def test_nor_for_bytes_where_the_source_has_no_tokenizer(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    publish(tmp_path / "source", "llama", vocab_size=300, eos_token_id=32)
+    tune(text, "run.dir=run", "data.tokenizer=bytes", "model=dense")
+    export.main(["run.dir=run", "to=out"])
+    assert transformers.GenerationConfig.from_pretrained("out").eos_token_id is None
+
+    shutil.rmtree("source")
+    (tmp_path / "run/source.json").unlink()  # as in a run that has not kept it
+    assert started_at(tune(text, "run.dir=run", "data.tokenizer=bytes", "model=dense", "train.steps=2")) == 1

@@ -48,7 +48,7 @@ def sweep(text, tmp_path):
             return small(keys, {name: json.loads(value) for name, value in overrides.items()})
 
         folder, found = opened(tmp_path, fixed), []
-        folder.check_finished(grid[0], config_of)
+        folder.check_finished(grid.__contains__, config_of)
         for overrides in grid:
             trial = finish(folder, overrides, 2.0, config := config_of(overrides))
             config = folder.for_trial(trial, config.with_keys({"run.dir": str(tmp_path / trial.folder)}))
@@ -75,9 +75,8 @@ def test_a_trial_keeps_its_folder_when_a_fixed_key_joins_the_grid(sweep, tmp_pat
 def test_a_finished_sweep_refuses_another_rate_and_a_new_trial_takes_its_own(sweep, tmp_path):
     sweep([{"seed": "0"}], {"optim.lr": 0.5})
     before = snapshot(tmp_path)
-    for seed in "01":
-        with pytest.raises(ConfigError, match=r"optim\.lr from 0\.5 to 0\.25.*run\.fork_from"):
-            sweep([{"seed": seed}], {"optim.lr": 0.25})
+    with pytest.raises(ConfigError, match=r"optim\.lr from 0\.5 to 0\.25.*run\.fork_from"):
+        sweep([{"seed": "1"}, {"seed": "0"}], {"optim.lr": 0.25})
     assert snapshot(tmp_path) == before
     assert sweep([{"seed": "1"}]) == [("seed=1", 0.5)]
     assert labels(tmp_path) == ["seed=0", "seed=1"]
@@ -85,8 +84,10 @@ def test_a_finished_sweep_refuses_another_rate_and_a_new_trial_takes_its_own(swe
 
 def test_the_table_names_what_else_differs_in_an_earlier_commands_trial(sweep, tmp_path):
     sweep([{"seed": "0"}], {"optim.lr": 0.5})
-    assert sweep([{"optim.warmup": "2"}], {"optim.lr": 0.25}) == [("optim.warmup=2", 0.25)]
-    assert labels(tmp_path) == ["optim.warmup=2", "seed=0 optim.lr=0.5"]
+    assert sweep([{"seed": "1"}], {"optim.lr": 0.25}) == [("seed=1", 0.25)]
+    assert labels(tmp_path) == ["seed=0 optim.lr=0.5", "seed=1"]
+    assert sweep([{"seed": "0"}], {"optim.lr": 0.5}) == [("seed=0", 0.5)]
+    assert labels(tmp_path) == ["seed=0", "seed=1 optim.lr=0.25"]
 
 
 def test_a_sweep_whose_folder_was_taken_away_writes_nothing_there(tmp_path):

@@ -3,8 +3,10 @@
     PYTHONPATH=. python PATH/TO/make_format_1.py
 
 Each run is trained to step 8, and then loses that checkpoint, so that it has to go on from step 4 along its own curve.
+One more has diverged.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -14,7 +16,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from raymoe.config import Config
+from raymoe.config import Config, TrainingError
 from raymoe.inference import load_model
 from raymoe.train import changes, train
 from raymoe_launch.cli import main
@@ -90,6 +92,11 @@ if __name__ == "__main__":
     expected["sweep"]["val_loss"] = described(sweep / "seed=1", True)["val_loss"]
     train(compose(f"{SWEEP} seed=2 run.dir=third".split()))
     shutil.rmtree("third/checkpoints")
+    dead = f"{TINY} data.path=words.txt run.dir=dead train.precision=fp32 train.max_skipped=2 checkpoint.every=1"
+    train(compose(f"{dead} checkpoint.keep=null train.steps=2".split()))
+    with contextlib.suppress(TrainingError):
+        train(compose(f"{dead} checkpoint.keep=null optim.lr=1e30".split()))
+    expected["dead"] = {"command": dead, "folder": "dead", "hashed": None}
     Path("expected.json").write_text(json.dumps(expected, indent=2))
 
     def anonymous(entry):

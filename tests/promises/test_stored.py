@@ -13,14 +13,15 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 
-from raymoe.config import ConfigError, TrainingError
+from raymoe.config import ConfigError
 from raymoe.inference import load_model
 from raymoe.train import train
 from raymoe_launch import eval as evaluate
 from raymoe_launch import export, report
+from raymoe_launch.cli import main
 from raymoe_launch.compose import compose
 from tests.launch.commands import Launch
-from tests.train.whole_runs import assert_same_bits, checkpoint, curve, notices, snapshot, started_at
+from tests.train.whole_runs import assert_same_bits, checkpoint, curve, notices, saved_steps, snapshot, started_at
 
 WRITTEN_IN = "/tmp/raymoe-format-1"
 RUNS = ["run", "routed", "pairs", "table", "splits", "fork", "tuned"]
@@ -134,7 +135,7 @@ def test_a_new_fork_of_an_old_run_follows_its_curve(stored, name):
     assert curve("new") == [pytest.approx(record, rel=1e-8) for record in curve(entry["folder"])[4:]]
 
 
-def test_the_old_sweep_finds_its_folder_goes_on_and_trains_a_new_trial_like_the_others(stored, tmp_path):
+def test_the_old_sweep_finds_its_folder_goes_on_and_trains_a_new_trial_like_the_others(stored, tmp_path, capsys):
     folder = Path(stored["sweep"]["folder"])
     curves, finished = {1: curve(folder / "seed=1"), 2: curve("third")}, snapshot(folder / "seed=0")
     with Launch(tmp_path, "-m", *stored["sweep"]["command"].split(), "seed=0,1,2") as launch:
@@ -143,6 +144,10 @@ def test_the_old_sweep_finds_its_folder_goes_on_and_trains_a_new_trial_like_the_
     for seed, expected in curves.items():
         assert curve(folder / f"seed={seed}") == [pytest.approx(record, rel=1e-8) for record in expected]
     assert snapshot(folder / "seed=0") == finished
+    assert (
+        main(["train", "-m", *stored["sweep"]["command"].split(), "seed=0,1", f"run.dir={folder}", "optim.lr=1"]) == 2
+    )
+    assert "optim.lr from 0.003 to 1.0" in capsys.readouterr().err
     assert (folder / "results.csv").read_text().splitlines()[0] == "rank,val_loss,step,status,seed,folder,error"
 
 
@@ -156,14 +161,10 @@ def test_a_stored_config_is_not_judged_by_todays_limits(stored):
 
 
 def test_a_run_that_was_left_with_dead_weights_goes_back_to_its_healthy_checkpoint(stored):
-    entry = stored["run"]
-    with pytest.raises(TrainingError, match="not finite"):
-        resume(entry, "optim.lr=1e300", "checkpoint.every=1", "train.steps=30", f"run.dir={entry['folder']}")
-    dead = max(Path(entry["folder"], "set-aside").iterdir())
-    dead.rename(Path(entry["folder"], "checkpoints", dead.name))  # where format 1 left it
-    events = resume(entry, "optim.lr=1e-4", "train.steps=30", f"run.dir={entry['folder']}")
-    assert "goes back to step 4" in notices(events)
-    assert None not in [record["loss"] for record in curve(entry["folder"])]
+    entry = stored["dead"]
+    assert saved_steps(entry["folder"]) == [1, 2, 3, 4]
+    assert "goes back to step 2" in notices(resume(entry, "optim.lr=1e-4"))
+    assert [record["step"] for record in curve(entry["folder"]) if record["grad_norm"]] == list(range(1, 9))
 
 
 def test_the_pickled_index_runs_no_code(stored, tmp_path):

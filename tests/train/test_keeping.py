@@ -50,7 +50,27 @@ def test_a_healthy_checkpoint_outlives_a_divergence_and_the_run_goes_on_from_it(
 def test_a_run_that_diverges_from_its_first_step_starts_again(text, tmp_path):
     with pytest.raises(TrainingError, match="starts again"):
         run(text, tmp_path, EACH_STEP | {"optim.lr": 1e30, "train.steps": 40})
-    assert started_at(run(text, tmp_path, EACH_STEP | {"optim.lr": 1e-4, "train.steps": 2})) == 0
+    assert started_at(run(text, tmp_path, EACH_STEP | {"optim.lr": 1e-4, "train.steps": 3})) == 0
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(ConfigError, match="its checkpoints are gone"):
+        run(text, tmp_path, EACH_STEP | {"train.steps": 3})
+
+
+def test_a_fork_takes_the_rate_that_trained_its_checkpoint_and_says_if_that_cannot_train(text, tmp_path):
+    run(text, tmp_path / "parent", EACH_STEP | {"train.steps": 2, "optim.lr": 0.01})
+    run(text, tmp_path / "parent", EACH_STEP | {"train.steps": 3, "optim.lr": 1e30})
+    keys = EACH_STEP | {"train.steps": 20, "run.fork_from": str(tmp_path / "parent")}
+    with pytest.raises(TrainingError, match="Fork an earlier checkpoint"):
+        run(text, tmp_path / "dead", keys | {"optim.lr": 1e-4})
+    run(text, tmp_path / "fork", keys | {"train.steps": 3, "run.fork_from": str(checkpoint(tmp_path / "parent", 2))})
+    assert read_run(tmp_path / "fork").config.optim.lr == 0.01
+
+
+def test_steps_that_are_trained_again_are_not_put_down_to_the_keys_that_they_had(text, tmp_path):
+    run(text, tmp_path, {"train.steps": 2, "checkpoint.every": 1})
+    flip_a_bit(checkpoint(tmp_path, 2) / "__0_0.distcp")
+    run(text, tmp_path, {"train.steps": 3, "optim.lr": 1e-4})
+    assert [read_run(tmp_path).config_at(step).optim.lr for step in (1, 2)] == [3e-3, 1e-4]
 
 
 def test_an_older_checkpoint_goes_once_the_newer_has_trained_a_step(text, tmp_path):

@@ -121,4 +121,5 @@ def _agree(model: nn.Module, experts: set[Tensor], layout: Layout) -> None:
             for tensor in [*parameters, *buffers]:
                 first = tensor.contiguous()
                 dist.broadcast(first, group=group, group_src=0)
-                tensor.copy_(first)
+                if not torch.equal(tensor, first):  # an expanded one cannot be written
+                    tensor.copy_(first)

@@ -21,7 +21,7 @@ def exported_settings(source: KeptSource | None, own: TokenIds | None) -> tuple[
     """For config.json, and for generation_config.json. They are the source's, wherever they still mean the same."""
     written, generation = ((source and source.read_json(name)) or {} for name in (CONFIG, GENERATION))
     config = {name: written[name] for name in _PASSED_ON if name in written}
-    if source and own and source.record["tokenizer"] not in (None, own.digest):
+    if source and own and not _is_the_sources(own, source.record["tokenizer"], written.get("vocab_size")):
         written, generation = {}, {name: each for name, each in generation.items() if not name.endswith(_HOLD_IDS)}
     ids: dict[str, Any] = {"bos_token_id": own.bos, "eos_token_id": own.eos} if own else {}
     ids |= {name: written[name] for name in _IDS if written.get(name) is not None}
@@ -31,3 +31,8 @@ def exported_settings(source: KeptSource | None, own: TokenIds | None) -> tuple[
     if own and own.eos is not None and own.eos not in ends:  # it has learned to end with this one
         generation["eos_token_id"] = [*ends, own.eos] if ends else own.eos
     return config | ids, generation
+
+
+def _is_the_sources(own: TokenIds, digest: str | None, vocab: int | None) -> bool:
+    """A source with no tokenizer takes the user's word for it, unless that is bytes for a larger vocabulary."""
+    return own.digest == digest if digest else own.digest != "bytes" or vocab == 256

@@ -100,10 +100,17 @@ class Checkpoints:
             self._saving = in_background(prune)
 
     def fall_back(self) -> bool:
-        """For a run that has diverged: sets aside all that came after the healthy checkpoint. False if none moved."""
+        """For a run that has diverged: sets aside all that came after the healthy checkpoint. False if one stays."""
         self.wait()
         doubtful = [label.step for label in self._labels if label.step > self.healthy]
-        return self._on_first_patiently(lambda: bool(doubtful) and all([*map(self._set_aside, doubtful)]))
+
+        def move() -> bool:
+            if not self.healthy:
+                self._may_write()
+                self._shelf.none_healthy.write_bytes(b"")
+            return all([*map(self._set_aside, doubtful)])
+
+        return self._on_first_patiently(move)
 
     def save(self, val_loss: float | None = None, *, scheduled: bool = True, final: bool = False) -> None:
         """Saves if `scheduled`, or for the lowest loss so far. Training goes on once the tensors are copied."""
@@ -144,9 +151,14 @@ class Checkpoints:
         for fault in damaged.values():
             report(Notice(f"{fault} Going on from step {self._trainer.progress.step}."))
         self._labels = self._on_first_patiently(self._tidy)
-        steps, known = [label.step for label in self._labels], max((each.healthy for each in self._labels), default=0)
-        # One that is gone was pruned when a later one proved healthy.
-        self.healthy = known and min(step for step in steps if step >= known)
+        self.healthy = peers.on_first(self._newest_healthy)
+
+    def _newest_healthy(self) -> int:
+        steps = [label.step for label in self._labels]
+        if known := max((label.healthy for label in self._labels), default=0):
+            return min(step for step in steps if step >= known)  # one that is gone was pruned for a later healthy one
+        updates = self._trainer.progress.updates  # with no record, a later update shows that weights could train
+        return next((step for step in steps[::-1] if self._shelf.manifest(step)["progress"]["updates"] < updates), 0)
 
     def _keep(self, labels: list[Label]) -> list[int]:
         """Returns the steps that do not stay."""
@@ -172,6 +184,8 @@ class Checkpoints:
     def _tidy(self) -> list[Label]:
         """A bad read is no proof of a bad file, so nothing that might be whole is removed."""
         shelf, reached = self._shelf, self._trainer.progress.step
+        with suppress(OSError):
+            shelf.none_healthy.remove()
         for step in shelf.steps():
             if shelf.is_cut_short(step):
                 self._prune([step])

@@ -35,8 +35,9 @@ def resolve(config: Config, begun: SavedRun | None, reached: int = 0) -> Config:
     if begun:
         return filled(config, begun.config_at(reached).flat())
     if config.run.fork_from:
-        parent = read_run(fork_point(config.run.fork_from)[0], "run.fork_from")
-        config = filled(config, _inherited(parent.config, config))
+        folder, named = fork_point(config.run.fork_from)
+        parent = read_run(folder, "run.fork_from")
+        config = filled(config, _inherited(parent.config_at(parent.step("last" if named is None else named)), config))
     if config.model.init_from and config.model.moe.balance_weight == AUTO:
         weight = read_config(Source(config.model.init_from)).balance_weight
         config = filled(config, {} if weight is None else {BALANCE: weight})

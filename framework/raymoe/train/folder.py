@@ -12,7 +12,7 @@ from raymoe.config.keys import AUTO
 from raymoe.config.yaml import to_yaml
 from raymoe.data import Corpus, Rows, Spread, Stored
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
-from raymoe.migrations import write_stored
+from raymoe.migrations import read_stored, write_stored
 from raymoe.pretrained.kept import KeptSource
 from raymoe.storage import Place, cause, node_scratch
 from raymoe.train import mirror
@@ -25,7 +25,7 @@ from raymoe.train.saved import RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_
 from raymoe.train.settle import check_weights, settle
 from raymoe.train.shelf import Shelf
 
-__all__ = ["Run", "check_finished", "open_run"]
+__all__ = ["Run", "check_finished", "open_run", "rewind_keys"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +76,14 @@ def check_finished(saved: SavedRun, step: int, config: Config) -> None:
         )
 
 
+def rewind_keys(run: Run, step: int) -> None:
+    """For a run that goes on from an older checkpoint than its newest: this command's keys train the steps after it."""
+    if not run.finished and (saved := find_run(run.dir)) and any(each["step"] > step for each in saved.earlier):
+        run.hold.check()
+        record = read_stored(run.dir / RECORD, "run")
+        write_stored(run.dir / RECORD, "run", record | {"earlier": _earlier_keys(saved, step, saved.config)})
+
+
 def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     folder, shelf = hold.folder, Shelf(hold.folder)
     earlier = _earlier_run(config, folder)
@@ -104,7 +112,7 @@ def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     before, notices = begun.config if begun else config, []
     if origin:
         origin.copy_into(shelf, corpus)
-        before, notices = dataclasses.replace(origin.parent.config, run=config.run), origin.notices
+        before, notices = dataclasses.replace(origin.parent.config_at(origin.step), run=config.run), origin.notices
     if forgotten:
         notices = [
             f"There is no checkpoint, so the run starts again, and forgets its steps up to {forgotten}.",
@@ -141,7 +149,7 @@ def _steps_to_forget(begun: SavedRun) -> int:
     aside, they were removed on purpose."""
     last, every = begun.records()[-1]["step"], begun.config.checkpoint.every
     had_some = last > every and (last > 2 * every or last >= begun.config.train.steps)
-    if had_some and not Shelf(begun.dir).aside.exists():
+    if had_some and not Shelf(begun.dir).none_healthy.exists():
         raise ConfigError(
             f"run.dir={begun.dir} has metrics up to step {last}, but its checkpoints are gone. Put them back, or use"
             " another run.dir. To start again here, remove metrics.jsonl."

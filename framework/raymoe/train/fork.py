@@ -34,7 +34,7 @@ class Origin:
             progress = manifest["progress"] | {"skipped_in_a_row": 0}
             if not _tokens(corpus) & _tokens(self.parent.corpus_handle()):  # so that it meets each new row once first
                 progress["position"] = 0
-            shelf.seal(Label(self.step, healthy=self.step), progress, manifest["files"] | {INDEX: checksum(index)})
+            shelf.seal(Label(self.step), progress, manifest["files"] | {INDEX: checksum(index)})
         except (OSError, ValueError) as error:
             raise ConfigError(f"Could not copy {source.folder(self.step)} to {shelf.root}: {cause(error)}.") from error
 

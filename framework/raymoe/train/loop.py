@@ -17,7 +17,7 @@ from raymoe.storage import Place, cause
 from raymoe.train.arrival import arrive
 from raymoe.train.checkpoint import Checkpoints
 from raymoe.train.events import Logged, Notice, Report, Started
-from raymoe.train.folder import Run
+from raymoe.train.folder import Run, rewind_keys
 from raymoe.train.history import History, open_history
 from raymoe.train.lock import Hold
 from raymoe.train.machine import peak_flops, tune_allocator
@@ -58,16 +58,17 @@ def _attempt(
         with checkpoints:
             checkpoints.load_newest(report)
             _warn(checkpoints, report)
-            updates = trainer.progress.updates
+            loaded = dataclasses.replace(trainer.progress)
+            peers.on_first(lambda: rewind_keys(run, loaded.step))
             try:
                 return _steps(run, trainer, checkpoints, history, report, stop)
             except Diverged as error:
                 moved, step = checkpoints.fall_back(), checkpoints.healthy
-                if not (moved and step and trainer.progress.updates == updates):
-                    way_on = f"goes on from the healthy checkpoint of step {step}" if step else "starts again"
-                    raise Diverged(f"{error} With the same run.dir, the run {way_on}.") from None
-                report(Notice(f"Those weights give no finite gradient, so the run goes back to step {step}."))
-                return None
+                at_once = trainer.progress.updates == loaded.updates
+                if moved and at_once and 0 < step < loaded.step:
+                    report(Notice(f"Those weights give no finite gradient, so the run goes back to step {step}."))
+                    return None
+                raise Diverged(f"{error} {_way_on(run, step, at_once)}") from None
     finally:
         _warn(checkpoints, report)
 
@@ -108,8 +109,17 @@ def _steps(
         if last and skipped and not is_sane(val_loss, config.model.vocab):
             raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
         final = last or stopping > 0
-        checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
+        if final or skipped < 2:  # a streak would push healthy checkpoints out, with the same weights each time
+            checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
     return record
+
+
+def _way_on(run: Run, healthy: int, at_once: bool) -> str:
+    if healthy:
+        return f"With the same run.dir, the run goes on from the healthy checkpoint of step {healthy}."
+    if at_once and run.config.run.fork_from:
+        return "The weights that it was forked from do not train. Fork an earlier checkpoint, in another run.dir."
+    return "With the same run.dir, the run starts again."
 
 
 def _warn(checkpoints: Checkpoints, report: Report) -> None:

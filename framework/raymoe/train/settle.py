@@ -75,6 +75,8 @@ def _adopt_as_before(holder: "SavedRun", values: dict[str, Any], chosen: Collect
     if (source := holder.source()) and source.name == stored["model.init_from"]:
         return adopt(source, values, chosen)
     left_open = [name for name in SHAPES if name not in chosen and values.get(name, DEFAULTS[name]) == DEFAULTS[name]]
+    if "model.dense_layers" not in chosen and values.get("model.dense_layers") == values.get("model.layers", 0):
+        left_open.append("model.dense_layers")  # `model=dense` ties it to a depth that is not the source's
     return values | {name: stored[name] for name in ("model.init_from", *left_open)}
 
 

@@ -60,6 +60,7 @@ class Shelf:
     def __init__(self, run_dir: Place | Path) -> None:
         self.root = Place(run_dir) / "checkpoints"
         self.aside = Place(run_dir) / "set-aside"
+        self.none_healthy = self.aside / "none-healthy"  # marks a run that has set all aside, until it starts again
 
     def folder(self, step: int) -> Place:
         return self.root / f"step-{step:08d}"
