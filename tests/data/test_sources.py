@@ -274,3 +274,11 @@ def test_every_path_is_made_absolute_but_not_a_hub_id(tmp_path):
     assert config.sources == [{"path": str(tmp_path / "a"), "weight": 2}]
     assert (config.validation, config.tokenizer) == (str(tmp_path / "b"), str(tmp_path / "words"))
     assert DataConfig(tokenizer="owner/model").absolute() == DataConfig(tokenizer="owner/model")
+
+
+def test_text_is_not_refused_for_what_lies_beside_it():
+    make("set/texts/404.html", "set/texts/a.md", "set/texts/sitemap.xml", "set/metadata/1.metadata.json")
+    assert texts(path="set/texts") == ["set/texts/404.html", "set/texts/a.md", "set/texts/sitemap.xml"]
+    os.rename("set/texts/a.md", "set/texts/README.md")
+    with pytest.raises(ConfigError, match="is markup"):
+        texts(path="set/texts")

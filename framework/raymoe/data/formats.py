@@ -28,9 +28,12 @@ UNREAD = {
     for suffix in suffixes.split()
 }
 MARKUP = (".html", ".htm", ".xhtml", ".xml", ".ipynb")
+README = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](?!jsonl|parquet|bin|[ct]sv)\w+)*", re.I
+)
 # What Spark, `datasets`, Megatron, nanoGPT and people leave beside shards.
 COMPANION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](?!jsonl|parquet|bin|[ct]sv)\w+)*|.*\.(md|idx|crc|md5|sha256|pkl|py)"
+    rf"{README.pattern}|.*\.(md|idx|crc|md5|sha256|pkl|py)"
     r"|(dataset_\w+|state|meta(data)?|manifest|index|config|stats|tokenizer\w*|special_tokens_map)\.json"
     r"|(meta(data)?|manifest|index|stats)\.[ct]sv"
     r"|_.*(?<!\.jsonl)(?<!\.parquet)(?<!\.bin)(?<!\.gz)(?<!\.zst)|(md5|sha256)sums",
@@ -68,7 +71,7 @@ def data_files(files: list[Path]) -> list[Path]:
 
 def refuse_tables(key: str, files: list[Path]) -> None:
     """A table's folder keeps overwritten and deleted rows, and only its log says which are live."""
-    folders = {file.parent for file in files}
+    folders = {file.parent for file in files if format_of(file) == PARQUET}
     for folder in sorted({outer for each in folders for outer in (each.resolve(), *each.resolve().parents)}):
         signs = {
             "Delta": os.path.isdir(folder / "_delta_log"),

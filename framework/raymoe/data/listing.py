@@ -13,6 +13,7 @@ from raymoe.data.formats import (
     BIN,
     COMPANION,
     CSV,
+    README,
     RECORDS,
     TEXT,
     check_formats,
@@ -180,11 +181,11 @@ def _indexes(key: str, source: Source, files: list[Path]) -> list[Index]:
 def _refuse_other_than_prose(key: str, source: Source, files: list[Path]) -> None:
     """Files that read as text without an error, though their syntax is seldom what the user wants to learn."""
     as_written = "To learn it as it is written, set data.documents=file."
-    if all(is_markup(file) or COMPANION.fullmatch(file.name) for file in files) and any(map(is_markup, files)):
-        if not any(file.suffix.lower() == ".py" for file in files):
-            example = next(filter(is_markup, files))
-            raise ConfigError(f"{key}: {example} is markup, and raymoe does not extract its text. {as_written}")
-    elif looks_like_jsonl(key, files[0], source.field):
+    others = [file for file in files if not is_markup(file)]
+    if len(others) < len(files) and all(README.fullmatch(file.name) for file in others):
+        example = next(filter(is_markup, files))
+        raise ConfigError(f"{key}: {example} is markup, and raymoe does not extract its text. {as_written}")
+    if looks_like_jsonl(key, files[0], source.field):
         raise ConfigError(f"{key}: {files[0]} holds JSON records, but is not named .jsonl. Rename it. {as_written}")
 
 
