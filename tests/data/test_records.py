@@ -69,6 +69,19 @@ def test_pairs_are_the_same_from_parquet_and_csv(corpus_of):
     assert len({corpus_of(raw, name, **samples.PAIRS).digest for name, raw in forms.items()}) == 1
 
 
+def test_a_space_inside_a_columns_name_costs_no_indent(corpus_of):
+    corpus = corpus_of(b'"id","text","City, State, Zip"\n1,    def f(),x', "a.csv")
+    assert samples.cached_documents(corpus) == [list(b"    def f()\n\n")]
+
+
+@pytest.mark.parametrize("raw", [b'id\ttext\n1\t"a\n2\tb\n3\tc"\n', b'text\n"a\nb\nc"\n'])
+def test_tsv_lines_that_may_be_one_row_or_several_are_refused(corpus_of, raw):
+    with pytest.raises(ConfigError, match="line 2: quotes join it to line 4"):
+        corpus_of(raw, "a.tsv")
+    assert len(samples.cached_documents(corpus_of(raw, "a.csv"))) == 1
+    assert samples.cached_documents(corpus_of(b'id\ttext\n1\t"a\nb"', "a.tsv")) == [list(b"a\nb\n\n")]
+
+
 def test_a_csv_row_is_a_document(corpus_of):
     long = b"x" * 200_000
     corpus = corpus_of(b'id,text\n1,"a, b"\n2,c\n3,' + long, "e.csv")

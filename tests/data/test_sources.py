@@ -223,6 +223,7 @@ def test_a_table_whose_log_says_which_files_are_live_is_refused(path, kind, log)
     [
         ("a.HTML", "<p>hi</p>", "is markup"),
         ("part-00000", '{"text": "hi"}\n{"text": "ho"}', r"holds JSON records, but is not named \.jsonl"),
+        ("b.txt", '{"content": "hi"}', "holds JSON records"),
         ("a.pdf", "%PDF-1.4", r"is a \.pdf file.*Extract its text"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9", "pointer of Git LFS"),
     ],

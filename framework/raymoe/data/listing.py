@@ -149,7 +149,7 @@ class _Lister:
         check_formats(key, source, files)
         kind = format_of(files[0])
         if kind == TEXT and not self._chose_text:
-            _refuse_other_than_prose(key, source, files)
+            _refuse_other_than_prose(key, files)
         indexes = _indexes(key, source, files) if kind == BIN else []
         since = 2 if is_split or indexes or any(format_of(file) == CSV for file in found) else 1
         return Listed(key, source, files, indexes, since, **role)
@@ -178,14 +178,14 @@ def _indexes(key: str, source: Source, files: list[Path]) -> list[Index]:
     return indexes
 
 
-def _refuse_other_than_prose(key: str, source: Source, files: list[Path]) -> None:
+def _refuse_other_than_prose(key: str, files: list[Path]) -> None:
     """Files that read as text without an error, though their syntax is seldom what the user wants to learn."""
     as_written = "To learn it as it is written, set data.documents=file."
     others = [file for file in files if not is_markup(file)]
     if len(others) < len(files) and all(README.fullmatch(file.name) for file in others):
         example = next(filter(is_markup, files))
         raise ConfigError(f"{key}: {example} is markup, and raymoe does not extract its text. {as_written}")
-    if looks_like_jsonl(key, files[0], source.field):
+    if looks_like_jsonl(key, files[0]):
         raise ConfigError(f"{key}: {files[0]} holds JSON records, but is not named .jsonl. Rename it. {as_written}")
 
 

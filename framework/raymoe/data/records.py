@@ -43,12 +43,12 @@ def read_jsonl(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[li
             stream.line += 1
 
 
-def looks_like_jsonl(key: str, file: Path, field: str) -> bool:
+def looks_like_jsonl(key: str, file: Path) -> bool:
     with Span(key, file, 0, file.stat().st_size).open(Tally()) as stream:
         if stream.read(1) != "{":
             return False
         try:
-            return isinstance(_parse("{" + stream.readline(LARGEST_RECORD)).get(field), str)
+            return bool(_parse("{" + stream.readline(LARGEST_RECORD)))
         except _BadRecordError:
             return False
 
@@ -95,15 +95,24 @@ def _names(names: Iterable[str]) -> str:
 def read_csv(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
     with span.open(tally) as stream:
-        lines, first = _lines(stream), 1
+        widths: set[int] = set()
+        lines, first, is_tsv = _lines(stream, widths), 1, suffix_of(span.file) == ".tsv"
         try:
             if (line := next((line for line in lines if not BEFORE_HEADER.fullmatch(line)), None)) is None:
                 return
             first = stream.line - 1
-            delimiter, header, columns = _header(line, fields, "\t" if suffix_of(span.file) == ".tsv" else ",")
+            delimiter, header, columns = _header(line, fields, "\t" if is_tsv else ",")
             first = stream.line
-            spaced = len(header) > 1 and line.count(f"{delimiter} ") >= len(header) - 1  # as in `id, text`
+            bare = re.sub('"[^"]*"', "", line)
+            spaced = len(header) > 1 and bare.count(f"{delimiter} ") >= len(header) - 1  # as in `id, text`
+            widths.clear()
             for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True):
+                if is_tsv and stream.line > first + 1 and widths == {len(header)}:
+                    raise _BadRecordError(
+                        f"quotes join it to line {stream.line - 1}, yet each of these lines is a whole row too."
+                        f" If they are one row, name the file .csv. If not, quote the values. {QUOTE}"
+                    )
+                widths.clear()
                 if any(value.strip() for value in row):
                     if len(row) < len(header) or any(value.strip() for value in row[len(header) :]):
                         raise _BadRecordError(f"it has {len(row)} values, but the header has {len(header)}. {QUOTE}")
@@ -115,11 +124,14 @@ def read_csv(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list
             raise ConfigError(f"{span.key}: {span.file}, line {first}: {error}.") from None
 
 
-def _lines(stream: SpanText) -> Iterator[str]:
+def _lines(stream: SpanText, widths: set[int]) -> Iterator[str]:
+    """Adds to `widths` how many values each line has as TSV with no quoting, which many programs write."""
     while line := stream.checked(stream.readline(LARGEST_RECORD + 1)):
         if len(line) > LARGEST_RECORD and not line.endswith("\n"):
             raise _BadRecordError(f"it is longer than the limit of {LARGEST_RECORD:,} characters. Split it")
         stream.line += 1
+        if not line.isspace():
+            widths.add(line.count("\t") + 1)
         yield line
 
 
