@@ -193,10 +193,15 @@ def test_what_the_user_names_is_read_but_never_as_both_splits():
     assert splits(validation="set") == splits("set/train.jsonl", validation="set") == [["train.jsonl"], ["val.jsonl"]]
     shutil.copy("set/val.jsonl", "copy.jsonl")
     make_records("more.jsonl")
+    assert splits("[cm]o*.jsonl", validation="set/val.jsonl") == [[".jsonl"], ["val.jsonl"]]
+    Path("crlf.jsonl").write_bytes(Path("copy.jsonl").read_bytes().replace(b"\n", b"\r\n"))
+    pair = {"prompt_field": "q", "response_field": "text"}
     for path, keys, message in [
         ("set/val.jsonl", {"validation": "set/val.jsonl"}, r"has no file that is not in data\.validation"),
         ("set/val.jsonl", {"validation": "set"}, r"has no file that is not in data\.validation"),
-        ("copy.jsonl", {"validation": "set"}, r"has the same tokens as data\.validation"),
+        ("copy.jsonl", {"validation": "set"}, "has only copies of held-out files"),
+        ("crlf.jsonl", {"validation": "set"}, r"has the same tokens as data\.validation"),
+        (None, {"sources": [{"path": "more.jsonl"}, {"path": "more.jsonl", **pair}]}, r"more\.jsonl is in both"),
         ("set/[vt][ae]*", {}, "has only held-out splits"),
         (None, {"sources": [{"path": "set"}, {"path": "set/val.jsonl"}]}, r"val\.jsonl is in both .* holds out"),
         (None, {"sources": [{"path": "*.jsonl"}, {"path": "copy.jsonl"}]}, r"copy\.jsonl is in both"),

@@ -91,3 +91,12 @@ class Content(Stamps):
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def start_digest(file: Path, key: str) -> str:
+    """Tells most files apart, without reading them through."""
+    try:
+        with open(file, "rb") as stream:
+            return hashlib.sha256(stream.read(BLOCK)).hexdigest()
+    except OSError as error:
+        raise unreadable(key, file, error.strerror) from error

@@ -1,14 +1,18 @@
-"""What each source is read from, and what is held out. No file is read through, so a mistake shows at once."""
+"""What each source is read from, and what is held out. Only a copy is read through, so a mistake shows at once."""
 
 import contextlib
 import dataclasses
+import filecmp
+import itertools
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from raymoe.config import ConfigError
 from raymoe.config.data import BIN_DTYPES, DataConfig, Source
 from raymoe.config.keys import AUTO
+from raymoe.data.content import start_digest
 from raymoe.data.formats import (
     BIN,
     COMPANION,
@@ -65,7 +69,8 @@ def list_sources(config: DataConfig, cache: Path, training: bool) -> tuple[list[
         found += [held_out] if held_out else []
     if not named and len(trained) > 1:
         _refuse_overlaps(trained, found)
-    every = [*([named] if named else found), *trained]
+    held = [named] if named else found
+    every = [*held, *(lister.without_copies(listed, held) if training else listed for listed in trained)]
     _refuse_idle_fields(every)
     if config.tokenizer is None:
         _refuse_text_beside_ids(every)
@@ -126,6 +131,31 @@ class _Lister:
         if not held_out:
             return listed, None
         return listed, self._listed(f"the held-out split of {key}", source, held_out, found, True, validates=True)
+
+    def without_copies(self, listed: Listed, held_out: list[Listed]) -> Listed:
+        """Less the files that are held out under another name."""
+        held = defaultdict(list)
+        for file in (file for each in held_out for file in each.files):
+            held[os.path.getsize(file)].append(file)
+        held.pop(0, None)
+        alike = [file for file in listed.files if os.path.getsize(file) in held]
+        starts = defaultdict(list)  # shards often have one size
+        for file in (file for size in set(map(os.path.getsize, alike)) for file in held[size]):
+            starts[start_digest(file, listed.key)].append(file)
+        copies = {
+            file
+            for file in alike
+            if any(filecmp.cmp(file, other, shallow=False) for other in starts[start_digest(file, listed.key)])
+        }
+        if not copies:
+            return listed
+        if not (files := [file for file in listed.files if file not in copies]):
+            raise ConfigError(
+                f"{listed.key} has only copies of held-out files, so validation would measure what was trained on."
+                " Validate on other text."
+            )
+        self.notices.append(f"{listed.key}: not read, as it is a copy of a held-out file: {some(sorted(copies))}.")
+        return self._listed(listed.key, listed.source, files, files, True, shared=listed.shared)
 
     def _files(self, key: str, source: Source) -> tuple[list[Path], list[Path]]:
         """All that the path names, and the data among it."""
@@ -190,14 +220,16 @@ def _refuse_other_than_prose(key: str, files: list[Path]) -> None:
 
 
 def _refuse_overlaps(trained: list[Listed], held_out: list[Listed]) -> None:
-    """One source must not train on what another holds out. Two with the same files hold out the same tenth."""
+    """One source must not train on what another holds out. Only the same files and fields give the same tenth."""
     readers: dict[tuple[object, ...], Listed] = {}
     for listed in (*trained, *held_out):
-        for file in listed.files:
-            other = readers.setdefault((os.path.realpath(file), listed.source.fields), listed)
+        fields = listed.source.fields if listed.kind in RECORDS else ("",)
+        for file, field in itertools.product(listed.files, fields):
+            other = readers.setdefault((os.path.realpath(file), field.casefold()), listed)
             if other is listed or (listed.validates == other.validates and not (listed.shared or other.shared)):
                 continue
-            if listed.shared and other.shared and listed.files == other.files:
+            same_fields = listed.kind not in RECORDS or fields == other.source.fields
+            if listed.shared and other.shared and listed.files == other.files and same_fields:
                 break
             raise ConfigError(
                 f"{file} is in both {other.key} and {listed.key}, so one would train on what the other holds out."
