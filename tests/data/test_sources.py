@@ -146,7 +146,7 @@ def splits(path="set", **keys):
     ("train", "validation", "unread"),
     [
         ("train.jsonl", "test.jsonl", ""),
-        ("TRAIN.JSONL", "Dev.jsonl", "Test.jsonl all.jsonl"),
+        ("TRAIN.JSONL", "Dev.jsonl", "Test.jsonl"),
         ("data/train-0-of-2-9f3a.jsonl data/train-1-of-2-c0de.jsonl", "data/validation-0-of-1-77ab.jsonl", ""),
         ("train/a.jsonl train/test_cases.jsonl", "test/a.jsonl", ""),
         ("de/c4-train.0.json en/c4-train.0.json", "de/c4-validation.0.json en/c4-validation.0.json", ""),
@@ -154,14 +154,32 @@ def splits(path="set", **keys):
         ("trainSet.jsonl", "test_hard.jsonl", ""),
         ("web.jsonl", "valid.jsonl", "test.jsonl"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw README.md prepare.py"),
-        ("train.txt", "val.txt", "input.txt"),
+        ("train_big.txt", "test_small.txt", "README.md"),
+        ("stories_train_10M.txt", "stories_valid.txt", ""),
+        *((f"train.{suffix}", f"test.{suffix}", "") for suffix in ("md", "tex", "sql", "cs")),
+        ("train/a.md", "test/b.md", "prepare.py"),
+        ("data/train/a.md", "data/test/b.md", "README.md"),
+        ("de/train/a.md en/train/a.md", "de/test/b.md en/test/b.md", ""),
+        *(("train.jsonl", f"{name}.jsonl", "") for name in ("held_out", "Hold-Out", "evals", "val_from_train")),
+        *(("train.en", name, "") for name in ("devtest.en", "newstest2014.en", "tst2013.en")),
+        ("eng.train", "eng.testa eng.testb", ""),
+        ("corpus.jsonl", "corpus_test.jsonl", ""),
+        ("corpus.md", "corpus.val.md", ""),
+        ("a.txt b.txt corpus.txt", "corpus.val.txt", ""),
+        ("arxiv/a.jsonl books.jsonl c4/c4-train.0.json wiki/web_dev.jsonl", "c4/c4-validation.0.json", ""),
+        ("c4/train.json raw/news.jsonl wiki/all.jsonl", "c4/test.json", ""),
+        ("c4-train.0.json wiki.jsonl", "c4-validation.0.json", ""),
+        (" ".join(["Software.txt Software_testing.txt Train.txt", *(f"a{n}.txt" for n in range(10, 60))]), "", ""),
+        ("books.jsonl dog_training.jsonl news.jsonl web_dev.jsonl", "", ""),
+        ("a.go a_test.go", "", ""),
+        ("a.md dev/b.md testing.md", "", ""),
         ("train.txt", "test.txt", "download.py prepare.py tokenise.py"),
         ("emma.txt the_night_train.txt", "test.txt", ""),
         ("train/a.py train/test_a.py", "test/b.py", "README.md"),
         ("test_foo.py train.py", "", ""),
         ("model.py test.py train.py", "", ""),
         ("setup.py test/a.py test/a.txt train/b.py", "", ""),
-        ("a_test_of_time.txt the_night_train.txt", "", ""),
+        ("a_test_of_time.txt emma.txt the_night_train.txt", "", ""),
         ("dev_blogs.jsonl latest.jsonl", "", ""),
         ("extra.jsonl train.jsonl", "", ""),
         ("test-0.jsonl test-1.jsonl", "", ""),
@@ -171,6 +189,27 @@ def test_a_folder_trains_on_its_training_split_alone(train, validation, unread):
     for name in f"{train} {validation} {unread}".split():
         (make_records if "json" in name.lower() else make)(f"set/{name}")
     assert splits() == splits("set/**") == [train.split(), validation.split()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "all.jsonl test.jsonl train.jsonl",
+        "plays.txt train.txt val.txt",
+        "notes.txt test/a.md train/a.md",
+        "all.jsonl test.jsonl",
+        "c4.jsonl c4/test.jsonl c4/train.jsonl",
+        "raw/a.jsonl test/a.jsonl train/a.jsonl",
+        "train_val.jsonl train.jsonl val.jsonl",
+    ],
+)
+def test_a_file_that_may_hold_the_held_out_text_is_refused_unless_names_mean_nothing(names):
+    for name in names.split():
+        (make_records if "json" in name else make)(f"set/{name}")
+    with pytest.raises(ConfigError, match=rf": set/{names.split()[0]} is in no split.*data\.splits=false"):
+        splits()
+    trained, validated = splits(splits=False)
+    assert (sorted(trained), validated) == (sorted(names.split()), [])
 
 
 def test_a_validation_split_is_all_that_is_held_out_of_its_source(tmp_path):

@@ -56,7 +56,7 @@ def store_in_format_1(tokens, folder="0" * 32, shards=(), **keys):
     corpus = {"format": 1, "parts": [part], "weights": [1], "validation": None, "isolate_documents": False}
     values = {"run.dir": str(Path("run").absolute()), "model.seq_len": 8, "data.path": str(Path("set").absolute())}
     config = Config.from_flat(values | {f"data.{k}": v for k, v in keys.items()}).resolved().flat()
-    config = {name: value for name, value in config.items() if name not in NEWER_KEYS}
+    config = {name: value for name, value in config.items() if name not in (*NEWER_KEYS, "data.splits")}
     Path("run/run.json").write_text(json.dumps({"format": 1, "id": "a1", "corpus": corpus, "config": config}))
     Path("run/metrics.jsonl").write_text('{"step": 1}\n')
 

@@ -55,6 +55,7 @@ class DataConfig(Section):
     validation: str | None = key(
         None, "A file, folder or glob to validate on. `null` is a source's own held-out split, or else a tenth of it."
     )
+    splits: bool = key(True, "Holds out files that are named as a validation or test split. `false` ignores names.")
     field: str = key("text", "The JSONL field, or the Parquet or CSV column, that holds the text.")
     prompt_field: str | None = key(None, "With `response_field`, reads pairs. The prompt is seen but not learned.")
     response_field: str | None = key(None, "The field of a pair that is learned.")

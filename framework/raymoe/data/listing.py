@@ -30,7 +30,7 @@ from raymoe.data.formats import (
 from raymoe.data.megatron import Index, index_of
 from raymoe.data.records import looks_like_jsonl
 from raymoe.data.sources import find_files, walk_files
-from raymoe.data.splits import find_splits
+from raymoe.data.splits import Splits, find_splits
 
 VALIDATION = "data.validation"
 
@@ -92,12 +92,13 @@ def indexed_dtype(path: str) -> str | None:
 class _Lister:
     def __init__(self, config: DataConfig, cache: Path) -> None:
         self._cache, self._chose_text = cache, config.documents != AUTO
+        self._splits = find_splits if config.splits else lambda files: Splits(files, [], [], [])
         self.notices: list[str] = []
 
     def validation(self, source: Source) -> Listed:
         found, files = self._files(VALIDATION, source)
-        splits = find_splits(files)
-        chosen = splits.held_out if splits.train and splits.held_out else files
+        splits = self._splits(files)
+        chosen = splits.held_out if (splits.train or splits.doubtful) and splits.held_out else files
         if chosen != files:
             self.notices.append(f"{VALIDATION}: reads only the held-out split, {some(chosen)}.")
         return self._listed(VALIDATION, source, chosen, found, chosen != files, validates=True)
@@ -105,7 +106,13 @@ class _Lister:
     def training(self, key: str, source: Source, named: Listed | None) -> tuple[Listed, Listed | None]:
         """The training split, and the source's own held-out split unless one is `named`."""
         found, files = self._files(key, source)
-        splits = find_splits(files) if source.path else None
+        splits = self._splits(files) if source.path else None
+        if splits and splits.doubtful:
+            raise ConfigError(
+                f"{key}: {some(splits.doubtful)} is in no split, and may hold the text of {some(splits.held_out)}."
+                " Choose the files with a glob, or with data.sources and data.validation. If the names mean no splits,"
+                " set data.splits=false."
+            )
         chosen = splits.train if splits else files
         if not chosen:
             raise ConfigError(
@@ -165,7 +172,7 @@ class _Lister:
         if all(file.suffix.lower() == ".idx" and file.with_suffix(".bin").is_file() for file in found):
             found = [file.with_suffix(".bin") for file in found]
         files = data_files(found)
-        if source.path and (ids := [file for file in files if format_of(file) == BIN]) and find_splits(ids).held_out:
+        if source.path and (ids := [file for file in files if format_of(file) == BIN]) and self._splits(ids).held_out:
             files = [file for file in files if format_of(file) != TEXT]  # nanoGPT leaves the text that it split
         shards = {file.with_suffix("") for file in files if format_of(file) == BIN}
         left_out = set(found) - set(files)

@@ -133,7 +133,7 @@ def _as_stored(
     """The run's own tokens, where the files cannot vouch for them, if the keys are the same and the tokens whole."""
 
     def reading(data: DataConfig) -> tuple[object, ...]:
-        return data.named_sources(), data.tokenizer, data.special_tokens, data.isolate_documents
+        return data.named_sources(), data.splits, data.tokenizer, data.special_tokens, data.isolate_documents
 
     if stored is None or reading(stored.config) != reading(config):
         return None
