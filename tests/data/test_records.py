@@ -168,7 +168,7 @@ def test_a_bad_parquet_file_is_reported_with_its_row_and_cause(corpus_of, monkey
 
 def in_spans_of(size):
     def spread(job):
-        spans = [part for span in job.spans for part in span.split(size, job.documents)]
+        spans = [part for span in job.spans for part in span.split(size, job.documents, job.tokenizer)]
         assert len(spans) > 1
         for span in spans:
             yield from tokenize_here(dataclasses.replace(job, spans=(span,)))

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raymoe.config import ConfigError
-from raymoe.data import chunks, pieces, text
+from raymoe.data import chunks, pieces, spans, text
 from raymoe.data.tokenizer import load_tokenizer
 from tests.data import samples
 
@@ -38,6 +38,25 @@ def test_an_eos_that_ends_the_text_is_not_added_again(corpus_of, folder, text, a
     expected = AutoTokenizer.from_pretrained(folder)(text).input_ids + added
     for name, raw in [("a.txt", text.encode()), ("a.jsonl", samples.jsonl([{"text": text}]))]:
         assert samples.cached_documents(corpus_of(raw, name, tokenizer=str(folder), special_tokens=True)) == [expected]
+
+
+@pytest.mark.parametrize("end", ["。</s>\n\n", "</s>", "<end of the text>", "🙂\n"])
+def test_text_with_no_spaces_has_the_ids_of_the_whole(corpus_of, folder, tmp_path, monkeypatch, end):
+    monkeypatch.setattr(pieces, "PIECE", 200)
+    monkeypatch.setattr(spans, "BLOCK", 700)
+    theirs, rng = AutoTokenizer.from_pretrained(folder), random.Random(0)
+    theirs.add_tokens(["<end of the text>"])
+    theirs.save_pretrained(folder)
+    whole = "".join("".join(rng.choices(["語", "é", "ship"], k=rng.randrange(30))) + end for _ in range(150)) + "語"
+    expected, keys = [*theirs(whole).input_ids, EOS], {"tokenizer": str(folder), "special_tokens": True}
+    for name, raw in [("a.jsonl", samples.jsonl([{"text": whole}])), ("a.txt", whole.replace("\n", "\r\n").encode())]:
+        assert samples.cached_documents(corpus_of(raw, name, **keys)) == [expected]
+    tokenizer = load_tokenizer(str(folder), matches_specials=True)
+    shares = list(spans.Span("data.path", tmp_path / "a.txt", 0, len(raw)).split(1, "file", tokenizer))
+    made = [
+        chunk.tokens for share in shares for chunk in chunks.tokenize_here(chunks.Job((share,), (), tokenizer, "file"))
+    ]
+    assert len(shares) > 5 and [id_ for tokens in made for id_ in tokens] == expected
 
 
 def test_a_cut_inside_a_token_loses_no_text(corpus_of, folder, monkeypatch):

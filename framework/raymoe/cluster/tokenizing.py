@@ -40,7 +40,7 @@ def tokenize_on_ray(job: Job) -> Iterator[Chunk]:
 def _shares(job: Job) -> Iterator[tuple[Span, ...]]:
     share: list[Span] = []
     size = 0
-    for span in (part for whole in job.spans for part in whole.split(SHARE, job.documents)):
+    for span in (part for whole in job.spans for part in whole.split(SHARE, job.documents, job.tokenizer)):
         share.append(span)
         size += span.stop - span.start
         if size >= SHARE:

@@ -99,11 +99,12 @@ def _text_as_bytes(job: Job, tally: Tally) -> Iterator[Chunk]:
 
 def _pieces(job: Job, span: Span, tally: Tally) -> Iterator[Piece]:
     if (kind := format_of(span.file)) != TEXT:
-        return record_pieces(READERS[kind](span, job.fields, tally))
+        return record_pieces(READERS[kind](span, job.fields, tally), job.tokenizer)
     if job.documents != "file":
-        return text_pieces(read_text(span, tally, job.documents == "line"))
+        lines = job.documents == "line"  # the cuts of `paragraph` are fixed, since stored runs depend on them
+        return text_pieces(read_text(span, tally, lines), job.tokenizer if lines else None)
     whole = Piece(span.text_before(CONTEXT), "", opens=not span.start, closes=span.closes, last=span.last)
-    return file_pieces(whole, read_whole(span, tally))
+    return file_pieces(whole, read_whole(span, tally), job.tokenizer)
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -88,6 +88,8 @@ class HubTokenizer(Tokenizer):
                 backend.add_tokens([tokenizers.AddedToken(added["content"], **flags)])
         self._encoder = backend if self.matches_specials else _blind_to_specials(backend)
         self.vocab = max(backend.get_vocab().values()) + 1
+        self.added = tuple(token.content for token in backend.get_added_tokens_decoder().values())
+        self.longest_added = max(map(len, self.added), default=0)
 
         probe = backend.encode("a 0")
         text = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]

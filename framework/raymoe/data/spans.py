@@ -11,10 +11,12 @@ from typing import Any, BinaryIO
 
 from raymoe.config import ConfigError
 from raymoe.data.formats import CSV, JSONL, PARQUET, compression_of, format_of
-from raymoe.data.pieces import CUTS
+from raymoe.data.pieces import margin, safe_cut
 from raymoe.data.sources import unreadable
+from raymoe.data.tokenizer import Tokenizer
 
 BLOCK = 1 << 16
+LINE_END, CHARACTER = re.compile(r"\r\n?"), re.compile(r"\r\n|.", re.DOTALL)
 
 
 class Tally:
@@ -73,18 +75,18 @@ class Span:
         with Span(self.key, self.file, max(self.start - 4 * characters - 4, 0), self.start).open(Tally()) as stream:
             return stream.read()[-characters:].encode(errors="ignore").decode()  # a stray byte is another span's fault
 
-    def split(self, size: int, documents: str | None) -> Iterator["Span"]:
+    def split(self, size: int, documents: str | None, tokenizer: Tokenizer) -> Iterator["Span"]:
         """Spans of about `size` bytes that give the same tokens.
 
         A compressed file has no place to start in, and in CSV any line may lie inside quotes.
         """
         start, whole = self.start, compression_of(self.file) or format_of(self.file) == CSV
-        while not whole and (stop := self._next_start(start + size, documents)) < self.stop:
+        while not whole and (stop := self._next_start(start + size, documents, tokenizer)) < self.stop:
             yield dataclasses.replace(self, start=start, stop=stop, closes=False)
             start = stop
         yield dataclasses.replace(self, start=start)
 
-    def _next_start(self, position: int, documents: str | None) -> int:
+    def _next_start(self, position: int, documents: str | None, tokenizer: Tokenizer) -> int:
         if format_of(self.file) == PARQUET:
             return position
         boundary = re.compile(rb"\n" if format_of(self.file) == JSONL or documents == "line" else rb"\n\r?\n")
@@ -95,10 +97,11 @@ class Span:
                 if documents == "file":
                     if len(block) < BLOCK:  # too little to find a sure cut in
                         break
-                    # The margin keeps a cut from a character that the block's end has halved.
-                    text = block.decode(errors="surrogateescape")
-                    if cut := next(filter(None, (cut.match(text, 0, len(text) - 3) for cut in CUTS)), None):
-                        return offset + len(cut[0].encode(errors="surrogateescape"))
+                    # The block's ends may halve a character, and the file may have CRLF where the tokenizer sees LF.
+                    raw, edge = block.decode(errors="surrogateescape"), margin(tokenizer) + 4
+                    text = LINE_END.sub("\n", raw).encode(errors="replace").decode()
+                    if cut := safe_cut(text, edge, len(text) - edge, tokenizer):
+                        return offset + len("".join(CHARACTER.findall(raw)[:cut]).encode(errors="surrogateescape"))
                 elif found := boundary.search(block):
                     return offset + found.end()
         return self.stop

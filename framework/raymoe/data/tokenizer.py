@@ -20,6 +20,8 @@ class Tokenizer(abc.ABC):
     closing: list[int]  # and those after it
     digest: str  # of all that decides what the ids mean
     matches_specials = False  # otherwise, text that spells a special token stays text
+    added: tuple[str, ...] = ()  # the spellings of the tokens that are matched whole
+    longest_added = 0  # in characters
 
     def encode(self, text: str) -> list[int]:
         """The ids of a document that starts with `text`, as in training: with any BOS, and no EOS."""
