@@ -131,6 +131,8 @@ def test_a_fork_with_another_batch_reads_on_where_its_parent_stopped(text, tmp_p
             sum(pairs[4 : 4 + batch // 2]) * 2 / batch, 1e-12
         )
 
+    with pytest.raises(ConfigError, match="its tenth cannot be the parent's"):
+        run(text, tmp_path / "mixed", keys | {"data.holdout": "spread"})
     other = write_text(tmp_path / "other.txt", 300)
     run(other, tmp_path / "fresh", still | {"train.steps": 1})
     run(other, tmp_path / "anew", still | {"train.steps": 3, "run.fork_from": str(tmp_path / "parent")})

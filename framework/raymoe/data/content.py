@@ -16,6 +16,7 @@ from raymoe.data.spans import Span
 
 LARGE = 256 << 20  # bytes, from which sizes and times are trusted to show a change
 BLOCK = 1 << 18
+START = 1 << 14
 READERS = 8
 SEEN = "seen"
 
@@ -97,6 +98,6 @@ def start_digest(file: Path, key: str) -> str:
     """Tells most files apart, without reading them through."""
     try:
         with open(file, "rb") as stream:
-            return hashlib.sha256(stream.read(BLOCK)).hexdigest()
+            return hashlib.sha256(stream.read(START)).hexdigest()
     except OSError as error:
         raise unreadable(key, file, error.strerror) from error

@@ -58,6 +58,8 @@ class Part:
     indexed: bool  # an index gave the shards' documents
     plain_text: bool  # `data.documents` gave its documents
     holdout: str | None  # which tenth of it is held out, if any
+    kept: tuple[tuple[int, str | None], ...]  # in a fork: where each ancestor's tokens ended, and their `holdout`
+    fingerprints: str = dataclasses.field(compare=False)  # by which a fork knows the files again
 
     @property
     def is_flat(self) -> bool:
@@ -71,6 +73,11 @@ class Part:
     @property
     def has_pairs(self) -> bool:
         return self.manifest.responses_digest is not None
+
+    def token_files(self, root: Path) -> list[tuple[Path, int]]:
+        """Each with the number of its tokens."""
+        shards = [(Path(file), tokens) for file, tokens in self.shards]
+        return shards or [(root / self.folder / TOKENS, self.manifest.tokens)]
 
     def files(self) -> dict[str, tuple[int, str]]:
         """The size and digest of each file in its folder, but for the manifest."""
@@ -134,7 +141,7 @@ class Corpus:
         manifests = [part.manifest for part in self.all_parts]
         tokens = [(each.dtype, each.tokens_digest, each.ends_digest, each.responses_digest) for each in manifests]
         too_long = any(part.has_pairs for part in self.all_parts) and self.too_long
-        rules = [[part.holdout for part in self.parts], self.weights, self.isolate_documents, too_long]
+        rules = [[(part.holdout, part.kept) for part in self.parts], self.weights, self.isolate_documents, too_long]
         return hashlib.sha256(json.dumps([tokens, *rules]).encode()).hexdigest()
 
     def files(self) -> list[str]:
@@ -160,8 +167,8 @@ class Corpus:
         def part(fields: dict[str, Any]) -> Part:
             if not fields["folder"].isalnum():
                 raise ValueError(f"{fields['folder']!r} is not the name of a cache folder")
-            shards = tuple((file, tokens) for file, tokens in fields["shards"])
-            return dataclasses.replace(Part(**fields), manifest=Manifest(**fields["manifest"]), shards=shards)
+            pairs: dict[str, Any] = {name: tuple(map(tuple, fields[name])) for name in ("shards", "kept")}
+            return dataclasses.replace(Part(**fields), manifest=Manifest(**fields["manifest"]), **pairs)
 
         try:
             parts, validation = (tuple(map(part, record[name])) for name in ("parts", "validation"))

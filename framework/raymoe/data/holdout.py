@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raymoe.data.mapped import MappedArray
+from raymoe.data.corpus import Part
+from raymoe.data.mapped import MappedArray, Positions, StretchPositions
 
 HELD_OUT = 10  # one token in this many
 MOST_RUNS = 256  # of consecutive documents
@@ -20,7 +21,25 @@ class HeldOut(NamedTuple):
     cuts: np.ndarray  # those of the edges that may lie inside a document
 
 
-def tail_start(total: int, ends: MappedArray, *, pairs: bool) -> int:
+def held_out(part: Part, ends: MappedArray) -> HeldOut:
+    """The tokens that a fork's ancestors had keep their split, and those that came after them have their own."""
+    none = np.zeros(0, np.int64)
+    edges, cuts, start = [none], [none], 0
+    for stop, rule in (*part.kept, (part.manifest.tokens, part.holdout)):
+        size, inside = stop - start, StretchPositions(ends, ends, np.array([[start, stop]]))
+        if rule == "tail":
+            found = HeldOut(*[np.array([tail_start(size, inside, pairs=part.has_pairs), size])] * 2)
+        else:
+            found = (
+                spread(size, None if part.is_flat else inside, pairs=part.has_pairs) if rule else HeldOut(none, none)
+            )
+        edges.append(start + found.edges)
+        cuts.append(start + np.append(found.cuts, size))
+        start = stop
+    return HeldOut(np.concatenate(edges), np.concatenate(cuts))
+
+
+def tail_start(total: int, ends: Positions, *, pairs: bool) -> int:
     cut = total - total // HELD_OUT
     if not pairs:
         return cut
@@ -28,7 +47,7 @@ def tail_start(total: int, ends: MappedArray, *, pairs: bool) -> int:
     return int(ends.read(before - 1, before)[0]) if before else 0
 
 
-def spread(total: int, ends: MappedArray | None, *, pairs: bool) -> HeldOut:
+def spread(total: int, ends: Positions | None, *, pairs: bool) -> HeldOut:
     """Whole documents from all over the source, and stretches of those that are too large a part of it to go whole."""
     if ends is None:
         return HeldOut(*[_stretches(0, total)] * 2)
@@ -39,7 +58,7 @@ def spread(total: int, ends: MappedArray | None, *, pairs: bool) -> HeldOut:
     return HeldOut(np.sort(np.concatenate([whole, cuts])), cuts)
 
 
-def _large_documents(total: int, ends: MappedArray) -> np.ndarray:
+def _large_documents(total: int, ends: Positions) -> np.ndarray:
     """Those of over a tenth of the source. In a tiny one, whose stretches would be scraps, it takes a fifth."""
     longest = max(total // HELD_OUT, min(total // 5, 1000), 2 * HELD_OUT - 1)
     met = np.unique(ends.counts_up_to(np.arange(0, total, longest)))
@@ -52,7 +71,7 @@ def _stretches(start: int, stop: int) -> np.ndarray:
     return start + _runs(stop - start, held, max(1, min(held // 32, 8), min(held // 4096, 64)), f"tokens {start}")
 
 
-def _whole_documents(ends: MappedArray, large: np.ndarray, goal: float) -> np.ndarray:
+def _whole_documents(ends: Positions, large: np.ndarray, goal: float) -> np.ndarray:
     """A tenth of the documents. Where they are uneven, the first draw that also has about `goal` tokens."""
     count = min(max((len(ends) + HELD_OUT // 2) // HELD_OUT, 0 if len(large) else 1), len(ends) - 1)
     draws = []
@@ -74,5 +93,5 @@ def _runs(size: int, count: int, runs: int, label: str) -> np.ndarray:
     return np.column_stack([starts, starts + lengths]).ravel()
 
 
-def _starts(ends: MappedArray, documents: np.ndarray) -> np.ndarray:
+def _starts(ends: Positions, documents: np.ndarray) -> np.ndarray:
     return np.where(documents > 0, ends.pick(np.maximum(documents - 1, 0)), 0)

@@ -1,5 +1,6 @@
 """Memory-mapped arrays that keep no page resident."""
 
+import abc
 import bisect
 import functools
 import itertools
@@ -14,7 +15,21 @@ REGION = 2 << 20  # one fault also maps neighbouring pages, up to this aligned s
 OPEN_FILES = 16  # for each source, which may have thousands of shards
 
 
-class MappedArray:
+class _Lookups(abc.ABC):
+    @abc.abstractmethod
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def count_up_to(self, value: int) -> int: ...
+
+    def pick(self, indices: np.ndarray) -> np.ndarray:
+        return np.array([self.read(at, at + 1)[0] for at in indices.ravel().tolist()], np.int64).reshape(indices.shape)
+
+    def counts_up_to(self, values: np.ndarray) -> np.ndarray:
+        return np.array([self.count_up_to(value) for value in values.tolist()], np.int64)
+
+
+class MappedArray(_Lookups):
     """With `np.memmap`, every page that was ever read would count as this process's memory."""
 
     def __init__(self, file: Path, dtype: DTypeLike) -> None:
@@ -36,17 +51,11 @@ class MappedArray:
         """Of rising positions from entry `first` on, at least all that are between `start` and `stop`."""
         return self.read(first, first + stop - start)
 
-    def pick(self, indices: np.ndarray) -> np.ndarray:
-        return np.array([self.read(at, at + 1)[0] for at in indices.ravel().tolist()], np.int64).reshape(indices.shape)
-
     def count_up_to(self, value: int) -> int:
         """How many entries of a sorted array are at most `value`."""
         count = int(self._values.searchsorted(value, side="right"))
         self._map.madvise(mmap.MADV_DONTNEED)
         return count
-
-    def counts_up_to(self, values: np.ndarray) -> np.ndarray:
-        return np.array([self.count_up_to(value) for value in values.tolist()], np.int64)
 
 
 class JoinedArray:
@@ -73,7 +82,7 @@ class Stretches:
         return _joined([self._tokens.read(starts[which] + at, starts[which] + to) for which, at, to in overlaps])
 
 
-class StretchPositions:
+class StretchPositions(_Lookups):
     """One position for each document in `Stretches`, counted as there. A document ends where its stretch does."""
 
     def __init__(self, positions: MappedArray, ends: MappedArray, stretches: np.ndarray) -> None:
@@ -81,6 +90,9 @@ class StretchPositions:
         self._positions, self._first, self._starts = positions, first.tolist(), stretches[:, 0].tolist()
         self._documents = np.append(0, np.cumsum(last + 1 - first)).tolist()
         self._tokens = np.append(0, np.diff(stretches).cumsum()).tolist()
+
+    def __len__(self) -> int:
+        return int(self._documents[-1])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         found = []

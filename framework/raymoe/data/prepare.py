@@ -21,6 +21,7 @@ from raymoe.data.corpus import ENDS, READER, RESPONSES, TOKENS, BrokenCacheError
 from raymoe.data.flat import scan_flat, scan_indexed
 from raymoe.data.formats import BIN, RECORDS, TEXT
 from raymoe.data.listing import Listed, list_sources
+from raymoe.data.parent import Parent, fingerprints
 from raymoe.data.progress import Progress, tell
 from raymoe.data.tokenizer import Tokenizer, load_tokenizer
 
@@ -33,7 +34,7 @@ _BEARS_ON = {
 
 
 class Stored(NamedTuple):
-    """What a run that resumes has read so far."""
+    """What a run that resumes, or a fork's parent, has read so far."""
 
     corpus: Corpus
     config: DataConfig
@@ -48,6 +49,7 @@ def prepare_corpus(
     spread: Spread | None = None,
     fetch: Callable[[str], None] = lambda folder: None,
     stored: Stored | None = None,
+    parent: Stored | None = None,
     tokenizer: Tokenizer | None = None,
     inherited: Collection[str] = (),
     training: bool = False,
@@ -57,6 +59,7 @@ def prepare_corpus(
     `check` may refuse the corpus by raising. Sources before the last are then kept, as they may have taken hours.
     `fetch` gets each subfolder's name before it is looked for, and may fill it from a cache elsewhere.
     With `stored`, the result has the same tokens and rows, or is refused. `tokenizer` stands in for the config's.
+    A fork on any of its `parent`'s files takes the parent's `auto` keys, and holds out nothing that it trained on.
     A key that cannot take effect is refused, unless it is `inherited` from another run.
     Only for `training` is it a fault that `data.validation` is a source too.
     """
@@ -80,10 +83,17 @@ def prepare_corpus(
             if corpus := _as_stored(stored, config, cache, fetch, check, cause):
                 return corpus
         tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens)
+        builder = _Builder(config, cache, vocab, spread or tokenize_here, fetch, tokenizer)
+        elder = Parent(*parent, cache) if parent and not stored else None
+        if elder and any(
+            elder.sharing(each, builder.origin(each), fingerprints(each.key, each.files)) for each in every
+        ):
+            taken = {name: value for name, value in _chosen(elder.corpus).items() if config.flat()[name] == AUTO}
+            builder.config = config = config.with_keys(taken)
+            inherited = [*inherited, *taken]
         keys = _resolved_keys(config, every, tokenizer, inherited)
         for notice in notices:
             tell(notice)
-        builder = _Builder(config, cache, vocab, spread or tokenize_here, fetch, tokenizer)
         weights = _whole_numbers(listed.source.weight for listed in every if not listed.validates)
         own = {part.key: part for part in stored.corpus.all_parts} if stored else {}
         parts: list[Part] = []
@@ -105,6 +115,9 @@ def prepare_corpus(
 
         for listed in every:
             parts.append(builder.part(listed, own.get(listed.key), accept))
+        if elder:
+            parts = [elder.continued(*each, config.holdout != AUTO) for each in zip(parts, every, strict=True)]
+            check(corpus_of(parts))
     return corpus_of(parts)
 
 
@@ -206,7 +219,7 @@ def _whole_numbers(weights: Iterable[float]) -> tuple[int, ...]:
     return tuple(int(share * scale) for share in shares)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Builder:
     config: DataConfig
     cache: Path
@@ -214,26 +227,37 @@ class _Builder:
     spread: Spread
     fetch: Callable[[str], None]
     tokenizer: Tokenizer
+    _read: dict[str, list[Content]] = dataclasses.field(default_factory=dict)
+
+    def contents(self, listed: Listed) -> list[Content]:
+        """Of its files, and of any indexes. Each is hashed once."""
+        if listed.key not in self._read:
+            groups = listed.files, [each.file for each in listed.indexes]
+            self._read[listed.key] = [Content(listed.key, files, self.cache) for files in groups if files]
+        return self._read[listed.key]
+
+    def origin(self, listed: Listed) -> str:
+        fields = () if listed.kind == TEXT else listed.source.fields
+        reading: list[object] = [fields, self.tokenizer.digest, self.tokenizer.matches_specials]
+        if listed.kind == BIN:
+            reading = [listed.bin_dtype, self._eos(listed)]
+        return digest_of([*(each.digest for each in self.contents(listed)), *reading])[:32]
 
     def part(self, listed: Listed, own: Part | None, accept: Callable[[Part], None]) -> Part:
         """`own` is the part that a run has stored for this source."""
         key, kind, tokenizer = listed.key, listed.kind, self.tokenizer
-        eos = self._eos(listed)
-        content, documents = Content(key, listed.files, self.cache), _documents(self.config, listed, tokenizer)
+        eos, origin, contents = self._eos(listed), self.origin(listed), self.contents(listed)
+        content, documents = contents[0], _documents(self.config, listed, tokenizer)
         job = Job(content.spans, () if kind == TEXT else listed.source.fields, tokenizer, documents)
         dtype = np.dtype(listed.bin_dtype).newbyteorder("<") if kind == BIN else job.dtype
-        reading = [dtype.name, eos] if kind == BIN else [job.fields, tokenizer.digest, tokenizer.matches_specials]
-        contents = [
-            content,
-            *([Content(key, [each.file for each in listed.indexes], self.cache)] if listed.indexes else []),
-        ]
-        origin = digest_of([*(each.digest for each in contents), *reading])[:32]
         shards = tuple((str(s.file), s.stop // dtype.itemsize) for s in content.spans if s.stop and kind == BIN)
         holdout = (
             own.holdout if own and listed.shared and self.config.holdout == AUTO else _holdout(self.config, listed)
         )
+        kept = own.kept if own and holdout else ()
         if own and own.origin != origin:
             own = None
+        prints = (own and own.fingerprints) or fingerprints(key, listed.files)
         # The same files and keys: the run keeps the tokens that it has, whichever reader made them.
         folder = self.cache / (own.folder if own else digest_of([origin, READER, documents])[:32])
 
@@ -243,7 +267,9 @@ class _Builder:
                     f"{key}: the run's tokens in {folder} are lost, and this raymoe makes others of the same files."
                     " Put them back, or use another run.dir, with run.fork_from to keep the weights."
                 )
-            return Part(key, folder.name, origin, manifest, shards, bool(listed.indexes), kind == TEXT, holdout)
+            return Part(
+                key, folder.name, origin, manifest, shards, bool(listed.indexes), kind == TEXT, holdout, kept, prints
+            )
 
         self.fetch(folder.name)
         part = None

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from raymoe.config import ConfigError
-from raymoe.data.corpus import ENDS, POSITION, RESPONSES, TOKENS, Corpus, Part
-from raymoe.data.holdout import HELD_OUT, spread, tail_start
+from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part
+from raymoe.data.holdout import HELD_OUT, held_out, tail_start
 from raymoe.data.layouts import Documents, Pairs, Windows, locate, prompt_kept
 from raymoe.data.mapped import JoinedArray, MappedArray, Positions, Stretches, StretchPositions
 from raymoe.data.order import mixed_order
@@ -108,8 +108,8 @@ class _SourceRows:
 
     def __init__(self, corpus: Corpus, part: Part, split: Split, seq_len: int, packing: bool) -> None:
         part.check(corpus.root)  # a worker may be on a machine that does not see the cache
-        self.part, self._too_long, folder = part, corpus.too_long, corpus.root / part.folder
-        bounds = self._open(folder, split)
+        self.part, self._too_long = part, corpus.too_long
+        bounds = self._open(corpus.root, split)
         start, stop = bounds[0], bounds[-1]
         self._size = stop - start
         keeps_all = corpus.too_long == "split"  # even a row that has no scored target
@@ -124,21 +124,20 @@ class _SourceRows:
         else:
             self.layout = Documents(start, stop, seq_len, self._ends, share=packing)
 
-    def _open(self, folder: Path, split: Split) -> list[int]:
+    def _open(self, root: Path, split: Split) -> list[int]:
         """Returns the share's start, the places where text is missing from inside a document, and its end."""
-        part, total = self.part, self.part.manifest.tokens
-        files = [(Path(file), tokens) for file, tokens in part.shards] or [(folder / TOKENS, total)]
-        tokens, ends = JoinedArray(files, part.dtype), MappedArray(folder / ENDS, POSITION)
+        part, total, folder = self.part, self.part.manifest.tokens, root / self.part.folder
+        tokens, ends = JoinedArray(part.token_files(root), part.dtype), MappedArray(folder / ENDS, POSITION)
         responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
         self.tokens: JoinedArray | Stretches = tokens
         self._ends: Positions = ends
         self._responses: Positions | None = responses
         if part.holdout is None:
             return [0, total]
-        if part.holdout == "tail":
+        if part.holdout == "tail" and not part.kept:
             cut = tail_start(total, ends, pairs=part.has_pairs)
             return [0, cut] if split == "train" else [cut, total]
-        edges, cuts = spread(total, None if part.is_flat else ends, pairs=part.has_pairs)
+        edges, cuts = held_out(part, ends)
         stretches = (np.concatenate([[0], edges, [total]]) if split == "train" else edges).reshape(-1, 2)
         stretches = stretches[stretches[:, 0] < stretches[:, 1]]
         self.tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)

@@ -56,7 +56,8 @@ def preview(config: Config) -> Config:
 
 
 def _inherited(parent: Config, fork: Config) -> dict[str, Any]:
-    """How the parent cut and split its data says nothing of other data."""
+    """How the parent cut and split its data says nothing of other data. Its files under another path are known only
+    once they are read."""
     old, new = ({source.path for source in each.data.absolute().named_sources().values()} for each in (parent, fork))
     return {
         name: value

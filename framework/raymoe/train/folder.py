@@ -101,7 +101,7 @@ def _claim(config: Config, hold: Hold, spread: Spread | None) -> Run:
     forgotten = _steps_to_forget(begun) if begun and not steps else 0
     origin = find_origin(config) if not (begun and steps) and config.run.fork_from else None
     source, tokenizer = _source_and_tokenizer(config, begun if labels else None, origin)
-    corpus = _corpus(config, begun, spread, tokenizer, inherited)
+    corpus = _corpus(config, begun, origin, spread, tokenizer, inherited)
     config = filled(config, corpus.resolved_keys())
     run_id = earlier.id if earlier else secrets.token_hex(6)
     if not finished:
@@ -173,14 +173,20 @@ def _source_and_tokenizer(
 
 
 def _corpus(
-    config: Config, begun: SavedRun | None, spread: Spread | None, tokenizer: Tokenizer, inherited: list[str]
+    config: Config,
+    begun: SavedRun | None,
+    origin: Origin | None,
+    spread: Spread | None,
+    tokenizer: Tokenizer,
+    inherited: list[str],
 ) -> Corpus:
     def check(corpus: Corpus) -> None:
         for split in ("train", "validation"):
             Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
 
-    stored = Stored(begun.corpus_handle(), begun.config.data) if begun else None
-    return mirror.prepare(config, check, spread, stored, tokenizer, inherited)
+    runs = begun, origin.parent if origin else None
+    stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)
+    return mirror.prepare(config, check, spread, stored, tokenizer, inherited, parent)
 
 
 def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:

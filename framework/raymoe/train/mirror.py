@@ -32,6 +32,7 @@ def prepare(
     stored: Stored | None = None,
     tokenizer: Tokenizer | None = None,
     inherited: Collection[str] = (),
+    parent: Stored | None = None,
 ) -> Corpus:
     """The corpus as the driver reads it. What another machine has tokenised into the cache is not tokenised again.
 
@@ -55,6 +56,7 @@ def prepare(
         spread=spread,
         fetch=fetch,
         stored=stored,
+        parent=parent,
         tokenizer=tokenizer,
         inherited=inherited,
         training=True,
