@@ -77,7 +77,7 @@ def _corpus_1_to_2(corpus: Content) -> Content:
 
     def part(old: Content, holdout: str | None) -> Content:
         manifest = old["manifest"] | {"reader": 1}
-        reading = {"indexed": False, "plain_text": False, "holdout": holdout, "kept": [], "fingerprints": ""}
+        reading: Content = {"indexed": False, "plain_text": False, "holdout": holdout, "kept": [], "fingerprints": ""}
         return old | {"origin": old["folder"], "manifest": manifest} | reading
 
     validation = corpus["validation"]

@@ -11,7 +11,7 @@ from raymoe.train.saved import SavedRun
 from raymoe.train.settle import lacks_tokenizer, tokenizer_of, with_index_types
 
 PATHS = ("data.path", "data.validation")
-READING = ("data.field", "data.prompt_field", "data.response_field", "data.bin_dtype")  # of one source alone
+READING = ("data.field", "data.prompt_field", "data.response_field", "data.bin_dtype", "data.splits")  # of one source
 _TOKENISING = ("data.documents", "data.special_tokens")
 
 
