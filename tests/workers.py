@@ -2,6 +2,7 @@
 
 import datetime
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import traceback
@@ -13,6 +14,7 @@ import torch.distributed as dist
 ANSWER_TIMEOUT_S = 300
 PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "raymoe.train.standalone"]
 multiprocessing.set_forkserver_preload(PRELOADED)
+multiprocessing.util.get_temp_dir()  # for the server's socket: now, before a test moves the temporary folder
 
 
 def _serve(rank, size, store, pipe):
