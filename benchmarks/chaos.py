@@ -20,8 +20,8 @@ import torch
 from benchmarks.result import Result, Row, Target
 from benchmarks.workloads import Keys, Options
 from raymoe.inference import load_model
-from raymoe.train.saved import read_run
-from raymoe.train.shelf import Shelf
+from raymoe.run.saved import read_run
+from raymoe.run.store import CheckpointStore
 from tests.cluster.nodes import Nodes
 
 KINDS = ("worker", "node", "driver")
@@ -170,13 +170,13 @@ def _strike(moment: Moment, driver: Driver, nodes: Nodes) -> Row:
     while driver.step < moment.step:
         driver.read_until("^step")
     time.sleep(moment.delay_s)
-    workers, shelf = nodes.workers(), Shelf(driver.run_dir)
+    workers, store = nodes.workers(), CheckpointStore(driver.run_dir)
     victim = workers[moment.victim]
     node = nodes.holding(victim.pid)
     deadline = time.monotonic() + PATIENCE_S
     while time.monotonic() < deadline:
         with _frozen(workers):  # so that the save cannot end between the look and the kill
-            saving = any(not shelf.is_sealed(step) for step in shelf.steps()[:1])
+            saving = any(not store.is_committed(step) for step in store.steps()[:1])
             if saving or not moment.during_save:
                 killed = time.perf_counter()
                 {"worker": victim.kill, "node": lambda: nodes.kill(node), "driver": driver.kill}[moment.kind]()

@@ -71,7 +71,7 @@ def main() -> int:
     if not find_spec("triton"):
         parser.error("Triton is not installed. It comes with PyTorch's CUDA builds.")
     if args.rehearse:
-        from tests.moe.kernels.interpreter import start_interpreter
+        from tests.ops.experts.interpreter import start_interpreter
 
         start_interpreter()
         torch.set_num_threads(1)

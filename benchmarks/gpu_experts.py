@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from benchmarks import peers
 from benchmarks.timing import dense_rate, interleave, markdown_table
 from benchmarks.workloads import LayerShape
-from raymoe.moe.kernels import choose_kernel
 from raymoe.moe.plan import plan_routes
+from raymoe.ops.experts import choose_kernel
 
 PLAIN, TRITON = "plain grouped matmul", "raymoe triton"
 TARGET_SPEEDUP, TARGET_TFLOPS = 1.5, 390

@@ -11,8 +11,8 @@ from benchmarks.team import PROCESSES, Team
 from benchmarks.timing import interleave
 from benchmarks.workloads import Keys, Options
 from raymoe.config import Config
+from raymoe.run.checkpoint import Checkpoints
 from raymoe.train import train
-from raymoe.train.checkpoint import Checkpoints
 
 STREAMS = ("single", "coupled")
 SKIPPING = (("model.depth.skip", 0.25), ("model.depth.skip", 0.5), ("model.layer_drop", 0.25))

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.result import Plot, Result, Row, Target
 from benchmarks.timing import Timing
 from benchmarks.workloads import Keys, Options
-from raymoe.train.history import History
+from raymoe.run.history import History
 
 RAY, TORCHRUN = "launch train", "torchrun"
 COMMANDS = {

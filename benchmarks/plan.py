@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.result import MIB, Result, Target
 from benchmarks.team import Team
 from benchmarks.workloads import Options
-from raymoe.comm.layout import local_part
 from raymoe.config import Config, DataConfig
 from raymoe.data import Corpus, prepare_corpus
 from raymoe.moe.router import TopK
+from raymoe.parallel.mesh import local_part
 from raymoe.plan import PlanConfig, predict
 from raymoe.train.trainer import Trainer
 

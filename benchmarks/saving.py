@@ -12,7 +12,7 @@ from benchmarks.timing import interleave
 from benchmarks.workloads import Keys, Options, describe
 from raymoe.config import Config
 from raymoe.config.sizes import sizes
-from raymoe.train.checkpoint import Checkpoints
+from raymoe.run.checkpoint import Checkpoints
 
 SAVE_EVERY = 50
 COST = f"of a step, at one save in {SAVE_EVERY}, %"
@@ -34,7 +34,7 @@ def run(options: Options) -> Result:
     worst = max(row[COST] for row in rows if row["saving"] == BACKGROUND)
     notes = [
         f"The default model, and a wider one: {describe(shape)}. Each worker has one thread. The stall is the time"
-        f" until `save` returns. The cost is how much longer a save and the next {steps} steps take, up to the seal,"
+        f" until `save` returns. The cost is how much longer a save and the next {steps} steps take, up to the commit,"
         f" than {steps} steps alone, so it includes the cores and the GIL that the writing takes from training."
     ]
     target = Target(

@@ -10,15 +10,15 @@ import transformers
 
 from benchmarks.result import Result, Target
 from benchmarks.workloads import Keys, Options, random_text
-from raymoe.comm.layout import Layout
 from raymoe.config import Config
 from raymoe.config.sizes import sizes
 from raymoe.data import Batch, validation_order
 from raymoe.data.tokenizer import load_tokenizer
 from raymoe.inference import load_model
+from raymoe.parallel.mesh import Layout
+from raymoe.run.saved import read_run
+from raymoe.run.settle import settle
 from raymoe.train.build import build_model
-from raymoe.train.saved import read_run
-from raymoe.train.settle import settle
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "KING HENRY:\nWhat news, my lord, from"

@@ -7,12 +7,12 @@ import torch
 
 from raymoe.config import DataConfig
 from raymoe.data import prepare_corpus
-from raymoe.native import library
+from raymoe.ops import library
 from tests.runs import write_text
 from tests.workers import Workers
 
 TESTS = Path(__file__).parent
-SLOWEST_FIRST = ("cluster", "launch", "promises", "train", "test_benchmarks.py", "moe", "testing")
+SLOWEST_FIRST = ("cluster", "launch", "promises", "run", "train", "test_benchmarks.py", "ops", "moe", "testing")
 _pools = {}
 
 

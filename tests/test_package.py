@@ -9,7 +9,7 @@ from examples.own_trainer import fit
 
 def test_every_public_name_loads_without_ray_hydra_or_wandb():
     code = (
-        "import sys, raymoe.train.folder\n"
+        "import sys, raymoe.run.folder\n"
         "assert 'torch' not in sys.modules\n"
         "from raymoe import *\n"
         "import raymoe.testing, raymoe.train.standalone\n"

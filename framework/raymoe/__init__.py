@@ -8,23 +8,23 @@ if TYPE_CHECKING:
     from raymoe.autodiff.gradients import gradients
     from raymoe.autodiff.recompute import recompute_grad
     from raymoe.autodiff.reversible import rev_block
-    from raymoe.comm.clip import clip_grad_norm
-    from raymoe.comm.layout import Layout
-    from raymoe.comm.sync import GradientSync
     from raymoe.moe.layer import MoE
     from raymoe.moe.padding import PadRemover, embedding_to_padding
     from raymoe.moe.router import Router
     from raymoe.moe.truncating import TruncatingDispatcher
+    from raymoe.parallel.clip import clip_grad_norm
+    from raymoe.parallel.mesh import Layout
+    from raymoe.parallel.sync import GradientSync
 
 # Loaded on first use, so that the command line can refuse a bad config without waiting for torch.
 _HOMES = {
-    "GradientSync": "comm.sync",
-    "Layout": "comm.layout",
+    "GradientSync": "parallel.sync",
+    "Layout": "parallel.mesh",
     "MoE": "moe.layer",
     "PadRemover": "moe.padding",
     "Router": "moe.router",
     "TruncatingDispatcher": "moe.truncating",
-    "clip_grad_norm": "comm.clip",
+    "clip_grad_norm": "parallel.clip",
     "cond": "autodiff.branching",
     "embedding_to_padding": "moe.padding",
     "gradients": "autodiff.gradients",

@@ -20,7 +20,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Section, unknown_key, value_types
 from raymoe.config.run import FINETUNE
-from raymoe.train.settle import settle
+from raymoe.run.settle import settle
 from raymoe_launch.overrides import KEYS, SECTIONS, checked, require_optuna, typed
 from raymoe_launch.yaml_files import read_by_us, read_yaml
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from raymoe.train.saved import read_run
+from raymoe.run.saved import read_run
 from raymoe_launch.loading import RunOptions, note
 from raymoe_launch.options import parse_options
 

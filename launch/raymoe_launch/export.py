@@ -13,7 +13,7 @@ from raymoe.pretrained.families import read_config
 from raymoe.pretrained.kept import GENERATION, KeptSource
 from raymoe.pretrained.settings import TokenIds, exported_settings
 from raymoe.pretrained.write import new_folder, write_json, write_model
-from raymoe.train.saved import SavedRun, read_run
+from raymoe.run.saved import SavedRun, read_run
 from raymoe_launch.loading import ROUTER, RunOptions, note
 from raymoe_launch.options import parse_options
 

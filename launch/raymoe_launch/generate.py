@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.config.keys import key
-from raymoe.train.saved import read_run
+from raymoe.run.saved import read_run
 from raymoe_launch.loading import RunOptions, note
 from raymoe_launch.options import parse_options
 

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def run(config: Config) -> None:
     small = shrink(config)
     if config.cluster.address is None:
-        config.model.moe.check_router_is_here()
+        for target in config.targets():
+            target.check_is_here()
     with Cluster(config.cluster.address) as cluster:
         placement = cluster.place(config.cluster)
         shrunk = [f"{key}={_plain(new)} (from {_plain(old)})" for key, (old, new) in changes(config, small).items()]
@@ -83,6 +84,6 @@ def _say(text: str) -> None:
 def _work(config: Config, folder: str, device: "torch.device", _report: Report, _stop: Callable[[], bool]) -> Findings:
     from raymoe.testing.gradcheck import check_gradients  # here, so that only the workers import torch
 
-    if config.model.moe.router:  # as in training
+    if config.targets():  # as in training
         sys.path.append(folder)
     return check_gradients(config, device)

@@ -13,11 +13,11 @@ from typing import Any
 from raymoe.cluster import Cluster, Interrupted
 from raymoe.config import ClusterConfig, Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.saving import check_location
+from raymoe.run.changes import find_default
+from raymoe.run.folder import Run
+from raymoe.run.lock import locked
 from raymoe.storage import Place
-from raymoe.train.changes import find_default
 from raymoe.train.events import Event, Logged, Report
-from raymoe.train.folder import Run
-from raymoe.train.lock import locked
 from raymoe_launch.search import Search, swept_values
 from raymoe_launch.sweep_folder import SweepFolder, Trial, read_sweep
 from raymoe_launch.sweep_terminal import printable, show_outcome, show_ranking
@@ -33,8 +33,8 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     place = sweep_place(search)
     place.check_reachable("run.dir")
     address = ClusterConfig(address=search.values["cluster.address"]).address
-    with locked(place) as hold, Cluster(address) as cluster:
-        sweep_folder = SweepFolder(hold, search.fixed)
+    with locked(place) as lock, Cluster(address) as cluster:
+        sweep_folder = SweepFolder(lock, search.fixed)
         grid = [swept_values(swept) for swept in search.grid()]
         # Optuna's sampler is seeded, so it asks for its earlier trials again.
         sweep_folder.check_finished(lambda each: each in grid if grid else [*each] == search.keys, search.config_of)

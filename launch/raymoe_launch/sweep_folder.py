@@ -14,12 +14,12 @@ from typing import Any
 from raymoe.config import Config, ConfigError, TrainingError
 from raymoe.config.keys import AUTO
 from raymoe.migrations import read_stored, write_stored
+from raymoe.run.changes import absolute, changes, decides_result
+from raymoe.run.defaults import filled, resolve
+from raymoe.run.folder import check_finished
+from raymoe.run.lock import RunLock
+from raymoe.run.saved import SWEEP, SavedRun, find_run
 from raymoe.storage import Place
-from raymoe.train.changes import absolute, changes, decides_result
-from raymoe.train.defaults import filled, resolve
-from raymoe.train.folder import check_finished
-from raymoe.train.lock import Hold
-from raymoe.train.saved import SWEEP, SavedRun, find_run
 from raymoe_launch.search import spelled
 
 ConfigOf = Callable[[Mapping[str, str]], Config]  # what this command makes of a trial's overrides
@@ -43,9 +43,9 @@ class Trial:
 
 
 class SweepFolder:
-    def __init__(self, hold: Hold, fixed: Mapping[str, Any]) -> None:
+    def __init__(self, lock: RunLock, fixed: Mapping[str, Any]) -> None:
         """`fixed` are the keys that this command gives all of its trials."""
-        self.place, self._hold, self._saved = hold.folder, hold, False
+        self.place, self._lock, self._saved = lock.folder, lock, False
         auto, earlier = read_sweep(self.place) or ({}, None)
         taken = [name for name in ("run.json", "results.csv") if (self.place / name).exists()]
         if earlier is None and taken:
@@ -124,14 +124,14 @@ class SweepFolder:
     def check_held(self) -> None:
         """The lock stays with a folder that is moved."""
         with suppress(FileNotFoundError, ValueError):
-            if not self._saved or read_stored(self.place / SWEEP, "sweep")["token"] == self._hold.token:
+            if not self._saved or read_stored(self.place / SWEEP, "sweep")["token"] == self._lock.token:
                 return
         raise TrainingError(f"run.dir={self.place} was removed, moved or taken over, so this sweep stops.")
 
     def save(self) -> None:
         self.check_held()
         trials = [vars(trial) for trial in _ranked(self._trials.values())]
-        write_stored(self.place / SWEEP, "sweep", {"token": self._hold.token, "auto": self._auto, "trials": trials})
+        write_stored(self.place / SWEEP, "sweep", {"token": self._lock.token, "auto": self._auto, "trials": trials})
         self._saved = True
 
     def save_table(self) -> None:

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn
 from rich.table import Column
 
 from raymoe.cluster import Interrupted
+from raymoe.run.folder import Run
 from raymoe.train.events import Event, Logged, Notice, Started
-from raymoe.train.folder import Run
 
 
 class Screen:

@@ -17,8 +17,8 @@ from typing import Any, ClassVar, Literal, Self
 import psutil
 
 from raymoe.migrations import read_stored, write_stored
+from raymoe.run.folder import Run
 from raymoe.train.events import Event, Logged, Notice, Report, Started
-from raymoe.train.folder import Run
 from raymoe_launch.wandb_settings import most_private, user_settings
 
 CONNECT_TIMEOUT_S = 15

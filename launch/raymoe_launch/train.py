@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from raymoe.cluster import train_on_ray
 from raymoe.config import Config
+from raymoe.run.folder import Run
 from raymoe.train.events import Event, Notice, Report
-from raymoe.train.folder import Run
 from raymoe_launch.terminal import Terminal
 from raymoe_launch.tracking import Tracker
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from benchmarks.chaos import KINDS, STEPS_AFTER, compare, moments
-from raymoe.train.saved import read_run
+from raymoe.run.saved import read_run
 from tests.launch.commands import read_wandb
 
 

@@ -15,11 +15,11 @@ import ray
 
 from raymoe.cluster import Cluster, Interrupted, supervisor
 from raymoe.config import ClusterConfig, ConfigError, TrainingError
+from raymoe.run.folder import open_run
+from raymoe.run.saved import read_run
 from raymoe.storage import Place
 from raymoe.train.events import Notice, Started
-from raymoe.train.folder import open_run
 from raymoe.train.loop import run_worker
-from raymoe.train.saved import read_run
 from tests.cluster.nodes import Nodes
 from tests.launch.commands import PATIENCE_S, Launch, command_of, environment, eventually
 from tests.runs import CPU, SMALL, small, write_text

@@ -16,11 +16,11 @@ from raymoe.cluster.checkup import Row, note_exchange
 from raymoe.cluster.failures import Failure, Seat, WorkerLost, blame, describe
 from raymoe.cluster.training import train_to_the_end
 from raymoe.config import ConfigError, TrainingError
+from raymoe.run.folder import open_run
 from raymoe.signals import Signals
 from raymoe.train.events import Logged, Notice, Started
-from raymoe.train.folder import open_run
 from tests.runs import CPU, small
-from tests.train.whole_runs import snapshot
+from tests.whole_runs import snapshot
 
 SEATS = [Seat("a", "node-a", 10), Seat("b", "node-b", 11)]
 

@@ -7,7 +7,7 @@ import pytest
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import Rows, flat, mapped, megatron, prepare_corpus
-from raymoe.train.settle import lacks_tokenizer, settle
+from raymoe.run.settle import lacks_tokenizer, settle
 from tests.data import samples
 
 IDS = np.random.default_rng(0).integers(3, 250, 200)

@@ -11,8 +11,8 @@ import yaml
 
 from raymoe.config import Config, ConfigError
 from raymoe.data import Rows
-from raymoe.train.folder import open_run
-from raymoe.train.saved import read_run
+from raymoe.run.folder import open_run
+from raymoe.run.saved import read_run
 from tests.data import samples
 from tests.data.test_flat import IDS, write_megatron
 

@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from tests.moe.kernels.interpreter import start_interpreter
+from tests.ops.experts.interpreter import start_interpreter
 
 REHEARSAL = os.environ.get("RAYMOE_REHEARSE") == "1"
 if REHEARSAL:

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from raymoe import MoE
-from raymoe.moe.kernels import choose_kernel
-from raymoe.moe.plan import RoutingPlan
-from tests.moe.kernels.cases import CASES, TOLERANCE, Case, check_against_reference, differentiate, naive_experts
+from raymoe.ops.experts import choose_kernel
+from raymoe.ops.experts.routes import RoutingPlan
+from tests.ops.experts.cases import CASES, TOLERANCE, Case, check_against_reference, differentiate, naive_experts
 
 # Loops long enough to fill every stage of the pipelines, which the interpreter does not have.
 LONG = Case(tokens=3000, width=1536, hidden=256, counts=(3000, 0, 1537, 1, 64, 2048, 127, 700))

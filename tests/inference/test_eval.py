@@ -9,8 +9,8 @@ import torch
 
 from raymoe.config import ConfigError
 from raymoe.inference import load_model
+from raymoe.run.saved import read_run
 from raymoe.testing.reference import reference_losses
-from raymoe.train.saved import read_run
 from tests.inference.trained import launch, train_run, write_tokenizer
 
 TIGHT = {"model.moe.capacity_factor": 0.5}

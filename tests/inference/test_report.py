@@ -15,10 +15,10 @@ import torch
 
 from raymoe.inference import load_model
 from raymoe.inference.preferences import count_requests, favourites
+from raymoe.run.lock import RunLock
+from raymoe.run.saved import read_run
 from raymoe.storage import Place
 from raymoe.train import passes
-from raymoe.train.lock import Hold
-from raymoe.train.saved import read_run
 from raymoe_launch.report.charts import Line, chart, ticks
 from raymoe_launch.report.digest import CURVES, SAMPLES, Curve, digest
 from raymoe_launch.report.heatmap import COLUMNS, SHADES
@@ -218,7 +218,7 @@ def test_a_long_run_of_a_large_model_takes_little_memory_and_gives_a_small_page(
 
 
 def test_a_sweeps_page_ranks_its_trials_and_overlays_their_curves(text, tmp_path, capsys):
-    sweep, losses = SweepFolder(Hold(Place(tmp_path)), {}), {}
+    sweep, losses = SweepFolder(RunLock(Place(tmp_path)), {}), {}
     for rate in (0.0001, 0.02):
         trial = sweep.claim({"optim.lr": str(rate)}, None)
         last = train_run(tmp_path / trial.folder, text, {"optim.lr": rate})

@@ -9,12 +9,12 @@ import transformers
 import yaml
 from transformers.models.olmoe.modeling_olmoe import load_balancing_loss_func
 
+from raymoe.run.saved import read_run
 from raymoe.train import train
-from raymoe.train.saved import read_run
 from raymoe_launch import cli, export
 from raymoe_launch.compose import compose
 from tests.pretrained.published import edit, publish, word_tokenizer
-from tests.train.whole_runs import curve, started_at
+from tests.whole_runs import curve, started_at
 
 BRIEF = "model.seq_len=8 train.global_batch=2 train.peak_tflops=1 eval.sequences=2 cluster.device=cpu train.log_every=1"
 TEMPLATES = {"default": "{{ messages[0].content }}", "tool_use": "tools: {{ messages[0].content }}"}

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from raymoe.cluster.machine import this_machine
-from raymoe.train.saved import read_run
+from raymoe.run.saved import read_run
 from tests.launch.commands import SMALL, TEXT, Launch, read_wandb
 
 SWEEP = "my [red] sweep, 1"

@@ -8,17 +8,17 @@ import pytest
 from rich.console import Console
 
 from raymoe.config import ConfigError, TrainingError
+from raymoe.run.lock import RunLock
 from raymoe.storage import Place
 from raymoe.train import train
-from raymoe.train.lock import Hold
 from raymoe_launch.sweep_folder import SweepFolder, folder_name, read_trials
 from raymoe_launch.sweep_terminal import show_ranking
 from tests.runs import small
-from tests.train.whole_runs import snapshot
+from tests.whole_runs import snapshot
 
 
 def opened(folder, fixed=()):
-    return SweepFolder(Hold(Place(folder)), dict(fixed))
+    return SweepFolder(RunLock(Place(folder)), dict(fixed))
 
 
 def finish(folder, overrides, val_loss, config=None):

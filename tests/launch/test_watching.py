@@ -16,8 +16,8 @@ from click.testing import CliRunner
 from wandb.cli.cli import cli
 
 from raymoe.config import Config
+from raymoe.run.folder import open_run
 from raymoe.train.events import Logged, Notice, Started
-from raymoe.train.folder import open_run
 from raymoe_launch import parcel, tracking
 from raymoe_launch.terminal import Terminal
 from raymoe_launch.train import advise

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 from raymoe import gradients
 from raymoe.config import ConfigError
 from raymoe.config.sizes import sizes
-from raymoe.model import loss as loss_module
 from raymoe.model.decoder import Decoder
-from raymoe.model.norm import RMSNorm
+from raymoe.ops import loss as loss_module
+from raymoe.ops.norm import RMSNorm
 from raymoe.testing.reference import reference_losses
 from tests.runs import CPU, small
 

@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.footprint import tensor_growth
 from benchmarks.plan import BASE, RECOMPUTE, REVERSIBLE, SMALL, SPLIT, TWO, config_of, measure, predicted, random_corpus
-from raymoe.model import loss
+from raymoe.ops import loss
 from raymoe.plan import memory
 from raymoe.train.trainer import Trainer
 

@@ -5,10 +5,10 @@ import json
 import torch
 import torch.nn.functional as F
 
-from raymoe.comm.layout import Layout
 from raymoe.config import Config
+from raymoe.parallel.mesh import Layout
+from raymoe.run.settle import settle
 from raymoe.train.build import build_model
-from raymoe.train.settle import settle
 
 # No two sizes are equal, so that a transposed or swapped tensor cannot fit.
 COMMON = {

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from raymoe import Router
-from raymoe.comm.layout import Layout
-from raymoe.comm.sync import GradientSync
 from raymoe.config import Config, ConfigError
+from raymoe.parallel.mesh import Layout
+from raymoe.parallel.sync import GradientSync
+from raymoe.run.settle import check_weights
 from raymoe.train.build import build_model
-from raymoe.train.settle import check_weights
 from tests.pretrained.published import (
     CPU,
     assert_same,

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from raymoe.config import Config, ConfigError
 from raymoe.pretrained.families import QK_NORMS, read_config
 from raymoe.pretrained.source import Source
+from raymoe.run.settle import check_weights, settle
 from raymoe.train.__main__ import parse
-from raymoe.train.settle import check_weights, settle
 from tests.pretrained.published import configured, edit, publish, word_tokenizer
 
 
@@ -275,7 +275,7 @@ def test_the_driver_finds_a_hub_id_in_the_cache_and_checks_it_without_torch(shar
     code = (
         "import sys\n"
         "from raymoe.config import Config\n"
-        "from raymoe.train.settle import check_weights, settle\n"
+        "from raymoe.run.settle import check_weights, settle\n"
         "model = Config.from_flat(settle({'model.init_from': 'someone/tiny'})).model\n"
         "check_weights(model)\n"
         "print(model.init_from, model.moe.experts, 'torch' in sys.modules)\n"

@@ -21,7 +21,7 @@ from raymoe_launch import export, report
 from raymoe_launch.cli import main
 from raymoe_launch.compose import compose
 from tests.launch.commands import Launch
-from tests.train.whole_runs import assert_same_bits, checkpoint, curve, notices, saved_steps, snapshot, started_at
+from tests.whole_runs import assert_same_bits, checkpoint, curve, notices, saved_steps, snapshot, started_at
 
 WRITTEN_IN = "/tmp/raymoe-format-1"
 RUNS = ["run", "routed", "pairs", "table", "splits", "fork", "tuned"]

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
-from raymoe.comm.all_to_all import _Receive
-from raymoe.comm.sync import GradientSync
 from raymoe.config import Config
 from raymoe.config.sizes import sizes
 from raymoe.model.decoder import Decoder
 from raymoe.moe.experts import Experts
 from raymoe.moe.router import Router
+from raymoe.parallel.all_to_all import _Receive
+from raymoe.parallel.sync import GradientSync
 from raymoe.testing import check_gradients
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.shrink import changes, shrink
@@ -175,7 +175,7 @@ def routers_left_out_of_the_sync():
     def faulty(model, _layout):
         return {parameter for name, parameter in model.named_parameters() if ".moe." in name}
 
-    return mock.patch("raymoe.comm.sync.expert_parameters", faulty)
+    return mock.patch("raymoe.parallel.sync.expert_parameters", faulty)
 
 
 def test_a_wrong_expert_scale_is_named_with_its_ratio(check):

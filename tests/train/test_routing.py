@@ -21,7 +21,7 @@ from raymoe.train.events import Logged
 from raymoe.train.metrics import step_metrics
 from tests.runs import CPU, join_experts, small
 from tests.train.test_trainer import BRANCHING, HARD, REVERSIBLE, curve, modes_that_differ, on, trainer_for
-from tests.train.whole_runs import Crash
+from tests.whole_runs import Crash
 
 
 def flat(tree, prefix=""):

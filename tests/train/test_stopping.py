@@ -17,7 +17,7 @@ from raymoe.train import Interrupted, train
 from raymoe.train.events import Logged
 from tests.launch.commands import eventually
 from tests.runs import SMALL, small
-from tests.train.whole_runs import curve, saved_steps
+from tests.whole_runs import curve, saved_steps
 
 RARELY = {"train.steps": 1000, "checkpoint.every": 10**6, "eval.every": 10**6}
 

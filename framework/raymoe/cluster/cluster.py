@@ -15,10 +15,10 @@ from raymoe.cluster.private import PrivateRay
 from raymoe.cluster.tokenizing import tokenize_on_ray
 from raymoe.cluster.training import Watch, least_memory, train_to_the_end, unwatched
 from raymoe.config import ClusterConfig, Config, ConfigError, TrainingError
+from raymoe.run.folder import open_run
+from raymoe.run.settle import settle
 from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
-from raymoe.train.folder import open_run
-from raymoe.train.settle import settle
 
 if TYPE_CHECKING:
     import torch
@@ -111,7 +111,8 @@ class Cluster:
             self._signals.check()
             choices = self._choices(Config.from_flat(settle(config.flat())))
             if self._address is None:
-                config.model.moe.check_router_is_here()
+                for target in config.targets():
+                    target.check_is_here()
             with open_run(config, None if self._address is None else tokenize_on_ray) as run:
                 if not run.finished:
                     self.start()

@@ -13,9 +13,9 @@ from raymoe.cluster.failures import WorkerLost
 from raymoe.cluster.placement import counted
 from raymoe.config import Config, TrainingError
 from raymoe.config.sizes import sizes
+from raymoe.run.folder import Run
 from raymoe.signals import Signals
 from raymoe.train.events import Event, Logged, Notice, Report, Started
-from raymoe.train.folder import Run
 
 if TYPE_CHECKING:
     import torch
@@ -52,7 +52,7 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
                 if layout.cluster.workers != size:
                     size = layout.cluster.workers
                     report(_resized(layout, config))
-                work = partial(_work, dataclasses.replace(run, config=layout, hold=run.hold.next_turn()), os.getcwd())
+                work = partial(_work, dataclasses.replace(run, config=layout, lock=run.lock.next_turn()), os.getcwd())
                 record = group.run(work, paced=True)[0]
             if record.get("step", 0) >= config.train.steps:
                 return record
@@ -86,6 +86,6 @@ def _work(run: Run, folder: str, device: "torch.device", report: Report, stop: C
     from raymoe.cluster.worker import progress
     from raymoe.train.loop import run_worker  # here, so that only the workers import torch
 
-    if run.config.model.moe.router:  # the user's own class may lie in the driver's working folder
+    if run.config.targets():  # the user's own code may lie in the driver's working folder
         sys.path.append(folder)
     return run_worker(run, device, report, stop, progress.set)

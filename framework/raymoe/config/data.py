@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import AUTO, Section, auto_key, key
+from raymoe.config.keys import AUTO, Role, Section, auto_key, key
 from raymoe.config.saving import check_location
 
 BIN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
@@ -42,6 +42,7 @@ class Source(Section):
 @dataclass
 class DataConfig(Section):
     prefix: ClassVar[str] = "data."
+    role: ClassVar[Role] = Role.DATA
 
     path: str | None = key(
         None,
@@ -62,10 +63,16 @@ class DataConfig(Section):
     bin_dtype: str | None = key(
         None, "The integer type of `.bin` files, little-endian. Megatron's `.idx` says it.", choices=BIN_DTYPES
     )
-    packing: bool = key(True, "`true` packs documents end to end. `false` gives one padded document per row.")
-    isolate_documents: bool = key(False, "Keeps attention, and the scored targets, within each packed document.")
+    packing: bool = key(
+        True, "`true` packs documents end to end. `false` gives one padded document per row.", role=Role.FIXED
+    )
+    isolate_documents: bool = key(
+        False, "Keeps attention, and the scored targets, within each packed document.", role=Role.FIXED
+    )
     cache: str | None = key(
-        None, "Folder or `s3://` URL for the token cache, which runs can share. `null` is `tokens/` in the run."
+        None,
+        "Folder or `s3://` URL for the token cache, which runs can share. `null` is `tokens/` in the run.",
+        role=Role.NEUTRAL,
     )
     tokenizer: str | None = key(
         None,

@@ -1,27 +1,54 @@
-"""How a config key is declared: its default, meaning and bounds stand together, and the reference is made from them."""
+"""How a key is declared: its default, meaning, bounds and role stand together, and the reference is made from them."""
 
 import dataclasses
 import difflib
+import enum
 import math
 import operator
+import os
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from types import UnionType
 from typing import Any, ClassVar, Self
 
 from raymoe.config.errors import ConfigError
+from raymoe.config.targets import Target
 
 AUTO = "auto"
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
-def key(default: Any, doc: str, *, choices: tuple[str, ...] = (), **bounds: float) -> Any:
-    return dataclasses.field(default=default, metadata={"doc": doc, "choices": choices, "bounds": bounds})
+class Role(enum.Enum):
+    """What a change of a key means for a stored run. A key has its section's role, unless it states another."""
+
+    NEUTRAL = "how the result is computed or shown"
+    MEASURE = "what `val_loss` measures"
+    DATA = "decides the result, and may change if the tokens stay the same"
+    FREE = "decides the result, and may change when a run resumes"
+    FIXED = "may change only in a fork"
+    WEIGHTS = "what the weights or moments mean, so not even a fork changes it"
+
+    @property
+    def decides_result(self) -> bool:
+        return self not in (Role.NEUTRAL, Role.MEASURE)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self in (Role.FIXED, Role.WEIGHTS)
 
 
-def auto_key(usual: Any, doc: str, *, choices: tuple[str, ...] = (), **bounds: float) -> Any:
+def key(default: Any, doc: str, *, choices: tuple[str, ...] = (), role: Role | None = None, **bounds: float) -> Any:
+    return dataclasses.field(default=default, metadata={"doc": doc, "choices": choices, "bounds": bounds, "role": role})
+
+
+def target_key(doc: str, *, role: Role | None = None) -> Any:
+    """A key that names the user's own code, by `_target_` and its arguments, or a list of such."""
+    return dataclasses.field(default=None, metadata=key(None, doc, role=role).metadata | {"target": True})
+
+
+def auto_key(usual: Any, doc: str, **more: Any) -> Any:
     """A key whose default depends on the run. It is `auto` until `resolved`, and `usual` if nothing else decides it."""
-    return dataclasses.field(default=AUTO, metadata={"doc": doc, "choices": choices, "bounds": bounds, "usual": usual})
+    return dataclasses.field(default=AUTO, metadata=key(usual, doc, **more).metadata | {"usual": usual})
 
 
 def unknown_key(name: str, known: Iterable[str]) -> ConfigError:
@@ -41,10 +68,12 @@ class Section:
     """A group of keys that checks each key's type and bounds when it is built."""
 
     prefix: ClassVar[str] = ""
+    role: ClassVar[Role] = Role.NEUTRAL
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            _check(self.prefix + field.name, getattr(self, field.name), field)
+            setattr(self, field.name, value := _paths_as_text(getattr(self, field.name)))
+            _check(self.prefix + field.name, value, field)
         self.check_together()
 
     def check_together(self) -> None:
@@ -58,6 +87,25 @@ class Section:
                 yield from section.declared_keys()
             else:
                 yield cls.prefix + field.name, field
+
+    @classmethod
+    def roles(cls) -> dict[str, Role]:
+        roles = {}
+        for field in dataclasses.fields(cls):
+            if section := _section_type(field):
+                roles |= section.roles()
+            else:
+                roles[cls.prefix + field.name] = field.metadata["role"] or cls.role
+        return roles
+
+    @classmethod
+    def target_keys(cls) -> list[str]:
+        return [name for name, field in cls.declared_keys() if "target" in field.metadata]
+
+    def targets(self) -> list[Target]:
+        """All of the user's own code that this section names."""
+        values = self.flat()
+        return [target for name in self.target_keys() for target in Target.all_of(name, values[name])]
 
     def flat(self) -> dict[str, Any]:
         """Every value below this section, by its dotted name."""
@@ -84,7 +132,7 @@ class Section:
 
     def with_keys(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other values. Only the keys that change are checked, since the rest may be a stored run's."""
-        known = dict(self.declared_keys())
+        known, changes = dict(self.declared_keys()), _paths_as_text(dict(changes))
         for name, value in changes.items():
             if name not in known:
                 raise unknown_key(name, known)
@@ -153,6 +201,14 @@ def _section_type(field: dataclasses.Field[Any]) -> type[Section] | None:
     return field.type if isinstance(field.type, type) and issubclass(field.type, Section) else None
 
 
+def _paths_as_text(value: Any, levels: int = 8) -> Any:
+    if levels and type(value) is list:
+        return [_paths_as_text(each, levels - 1) for each in value]
+    if levels and type(value) is dict:
+        return {name: _paths_as_text(each, levels - 1) for name, each in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _is_auto(value: Any, field: dataclasses.Field[Any]) -> bool:
     return "usual" in field.metadata and isinstance(value, str) and value == AUTO
 
@@ -172,6 +228,9 @@ def _check(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise ConfigError(f"{name}={value} must be a finite number.")
+    if "target" in field.metadata:
+        for target in Target.all_of(name, value):
+            target.check_form()
     if value == "":
         raise ConfigError(f"{name} is empty. Give it a value, or leave the key out.")
     if (choices := field.metadata.get("choices")) and value not in choices:

@@ -3,38 +3,43 @@
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, key
+from raymoe.config.keys import Role, Section, key, target_key
 from raymoe.config.moe import MoEConfig
 
 
 @dataclass
 class DepthConfig(Section):
     prefix: ClassVar[str] = "model.depth."
+    role: ClassVar[Role] = Role.WEIGHTS
 
     skip: float = key(
         0.0, "Share of tokens that a learned gate should send past each MoE. 0 builds no gate.", at_least=0, below=1
     )
-    loss_weight: float = key(1.0, "Weight of each layer's loss that holds the gate to that share.", at_least=0)
+    loss_weight: float = key(
+        1.0, "Weight of each layer's loss that holds the gate to that share.", at_least=0, role=Role.FIXED
+    )
 
 
 @dataclass
 class ModelConfig(Section):
     prefix: ClassVar[str] = "model."
+    role: ClassVar[Role] = Role.WEIGHTS
 
     init_from: str | None = key(
         None,
         "A Hugging Face folder or id to start from, which sets the shapes. A dense model is upcycled to"
         " `moe.experts` copies of each MLP.",
+        role=Role.FIXED,
     )
     layers: int = key(4, "Blocks, each of attention and then a MoE or a dense MLP.", at_least=1, at_most=1024)
     width: int = key(128, "Width of the residual stream.", at_least=1)
     heads: int = key(4, "Query heads.", at_least=1)
     kv_heads: int | None = key(None, "Key and value heads. `null` is `heads`.", at_least=1)
     head_dim: int | None = key(None, "Width of one head. `null` is `width / heads`.", at_least=2)
-    seq_len: int = key(128, "Tokens in one sequence.", at_least=1)
+    seq_len: int = key(128, "Tokens in one sequence.", at_least=1, role=Role.FIXED)
     vocab: int = key(256, "Rows of the embedding. The default gives way to `init_from` or the tokenizer.", at_least=2)
     tie_embeddings: bool = key(False, "Uses the embedding as the output projection.")
     qk_norm: str = key(
@@ -44,7 +49,9 @@ class ModelConfig(Section):
     )
     rope_theta: float = key(10_000.0, "Base of the rotary position frequencies.", above=0)
     norm_eps: float = key(1e-6, "Epsilon of every RMSNorm.", above=0)
-    dropout: float = key(0.0, "Dropout on each branch's output. Its masks depend on the layout.", at_least=0, below=1)
+    dropout: float = key(
+        0.0, "Dropout on each branch's output. Its masks depend on the layout.", at_least=0, below=1, role=Role.FIXED
+    )
     dense_layers: int = key(0, "How many leading blocks have a dense MLP in place of a MoE.", at_least=0)
     dense_hidden: int | None = key(
         None, "Inner width of a dense MLP. `null` is that of a token's experts together.", at_least=1
@@ -54,12 +61,22 @@ class ModelConfig(Section):
         "store",
         "Where backward gets activations. Never changes the result. `reversible` needs `stream=coupled`.",
         choices=("store", "recompute", "reversible"),
+        role=Role.NEUTRAL,
     )
-    recompute: str = key("both", "What `memory=recompute` runs again.", choices=("both", "attention", "experts"))
+    recompute: str = key(
+        "both", "What `memory=recompute` runs again.", choices=("both", "attention", "experts"), role=Role.NEUTRAL
+    )
     keep_delivered: bool = key(
-        False, "With `memory=recompute`, keeps what the all-to-all delivered, so that it is not sent again."
+        False,
+        "With `memory=recompute`, keeps what the all-to-all delivered, so that it is not sent again.",
+        role=Role.NEUTRAL,
     )
-    layer_drop: float = key(0.0, "Chance that a block is skipped in a training step.", at_least=0, below=1)
+    layer_drop: float = key(
+        0.0, "Chance that a block is skipped in a training step.", at_least=0, below=1, role=Role.FIXED
+    )
+    custom: dict[str, Any] | None = target_key(
+        "Your own model: `_target_` names what builds it, and further keys are its arguments."
+    )
     moe: MoEConfig = field(default_factory=MoEConfig)
     depth: DepthConfig = field(default_factory=DepthConfig)
 

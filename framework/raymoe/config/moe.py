@@ -1,23 +1,16 @@
 """The keys that describe a MoE layer and its routing."""
 
-import json
-import os
-import re
-import sys
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, auto_key, key
-
-TARGET = "_target_"
+from raymoe.config.keys import Role, Section, auto_key, key, target_key
 
 
 @dataclass
 class MoEConfig(Section):
     prefix: ClassVar[str] = "model.moe."
+    role: ClassVar[Role] = Role.WEIGHTS
 
     experts: int = key(8, "Experts in each MoE block.", at_least=1, at_most=65_536)
     hidden: int = key(128, "Inner width of one SwiGLU expert.", at_least=1)
@@ -28,25 +21,29 @@ class MoEConfig(Section):
         " `null` is dropless.",
         above=0,
         at_most=10**6,
+        role=Role.FIXED,
     )
     renormalize: bool | None = key(None, "Scales a token's gates to sum to 1. `null` does so when `top_k` is above 1.")
     balance_weight: float = auto_key(
         0.01,
         "Weight of each layer's balancing loss. `auto` is 0.01, or as strong as a published MoE's config says.",
         at_least=0,
+        role=Role.FIXED,
     )
-    z_weight: float = key(0.001, "Weight of each layer's router z-loss.", at_least=0)
+    z_weight: float = key(0.001, "Weight of each layer's router z-loss.", at_least=0, role=Role.FIXED)
     kernel: str = key(
         "auto",
         "How experts are computed. `auto` is `grouped` for bf16 on CUDA, `native` for fp32 on an x86 CPU with a C"
         " compiler, and `looped` elsewhere.",
         choices=("auto", "native", "looped", "grouped", "triton"),
+        role=Role.NEUTRAL,
     )
     scores: str = key("softmax", "How the router's logits become scores.", choices=("softmax", "sigmoid"))
     balance_over: str = key(
         "sequence",
         "The loads that the balancing loss evens out: each sequence's, or the global batch's at the step before.",
         choices=("sequence", "batch"),
+        role=Role.FIXED,
     )
     bias_rate: float = key(
         0.0, "How far a step moves the bias that steers tokens to idle experts. 0 builds no bias.", at_least=0
@@ -55,16 +52,20 @@ class MoEConfig(Section):
     top_groups: int = key(1, "A token picks its experts from its best `top_groups` groups.", at_least=1)
     shared: int = key(0, "Further experts that every token goes through, with no gate and no capacity.", at_least=0)
     noise: float = key(
-        0.0, "Standard deviation of normal noise on the logits in training. It depends on the layout.", at_least=0
+        0.0,
+        "Standard deviation of normal noise on the logits in training. It depends on the layout.",
+        at_least=0,
+        role=Role.FIXED,
     )
     truncate: str = key(
         "position",
         "The requests of a sequence that a full expert keeps in training: the first, or the best. Evaluation keeps the"
         " first, so it is causal.",
         choices=("position", "score"),
+        role=Role.FIXED,
     )
-    router: dict[str, Any] | None = key(
-        None, "Your own router: `_target_` names a subclass of `raymoe.Router`, and further keys are its arguments."
+    router: dict[str, Any] | None = target_key(
+        "Your own router: `_target_` names a subclass of `raymoe.Router`, and further keys are its arguments."
     )
     group_scores: int | None = auto_key(
         None,
@@ -98,18 +99,6 @@ class MoEConfig(Section):
         self._check_groups()
         if isinstance(self.group_scores, int):
             self._check_group_scores(self.group_scores)
-        if self.router is not None:
-            _check_router(self.router)
-
-    def check_router_is_here(self) -> None:
-        """For a driver whose workers share its machine. It looks for the module, and imports nothing."""
-        if self.router is not None:
-            module = self.router[TARGET].partition(".")[0]
-            if not (PathFinder.find_spec(module, [os.getcwd()]) or module in sys.modules or find_spec(module)):
-                raise ConfigError(
-                    f"model.moe.router.{TARGET}={self.router[TARGET]}: there is no module {module} in the working"
-                    " folder, and none is installed."
-                )
 
     def _check_groups(self) -> None:
         if self.experts % self.groups:
@@ -137,23 +126,4 @@ class MoEConfig(Section):
             raise ConfigError(
                 f"With {setting}, {limit} would change no token's experts: its best model.moe.top_k={self.top_k}"
                 " are always in its best groups. Leave group_scores out, or lower top_groups."
-            )
-
-
-def _check_router(router: dict[str, Any]) -> None:
-    """The form alone. Nothing is imported here, since reading a saved run's config must run no code."""
-    target = router.get(TARGET)
-    if target is None:
-        raise ConfigError(f"model.moe.router={router} has no {TARGET}. Add model.moe.router.{TARGET}=module.Class.")
-    if not isinstance(target, str) or not re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", target):
-        raise ConfigError(f"model.moe.router.{TARGET}={target} must be a dotted name, such as my_routers.Cosine.")
-    for name, value in router.items():
-        try:
-            survives_saving = json.loads(json.dumps({name: value}, allow_nan=False)) == {name: value}
-        except (TypeError, ValueError, RecursionError):
-            survives_saving = False
-        if not survives_saving:
-            raise ConfigError(
-                f"model.moe.router.{name} cannot be saved with the run. Use finite numbers, text, true, false, null,"
-                " lists, and mappings whose keys are text."
             )

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, auto_key, key
+from raymoe.config.keys import Role, Section, auto_key, key, target_key
 from raymoe.config.model import ModelConfig
 from raymoe.config.saving import CheckpointConfig, RunConfig
+from raymoe.config.targets import TARGET
 
 FINETUNE = {"optim.lr": 5e-5, "optim.weight_decay": 0.0}  # what pretrained weights survive
 
@@ -31,13 +32,14 @@ class ParallelConfig(Section):
 class TrainConfig(Section):
     prefix: ClassVar[str] = "train."
 
-    steps: int = key(400, "Optimizer steps.", at_least=1)
-    global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1)
+    steps: int = key(400, "Optimizer steps.", at_least=1, role=Role.FREE)
+    global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1, role=Role.FIXED)
     micro_batch: int | None = key(None, "Sequences in one pass of one worker. `null` is its whole share.", at_least=1)
     precision: str = key(
         "auto",
         "`bf16` keeps fp32 master weights. `auto` is `bf16` on GPUs and `fp32` on CPUs.",
         choices=("auto", "bf16", "fp32", "fp64"),
+        role=Role.FREE,
     )
     log_every: int = key(10, "Steps between logged metrics. The last step always logs.", at_least=1)
     max_skipped: int = key(10, "The run stops after this many non-finite gradients in a row.", at_least=1)
@@ -46,26 +48,56 @@ class TrainConfig(Section):
     peak_tflops: float | None = key(
         None, "One worker's peak rate, for MFU. `null` looks a known GPU up, and otherwise times a matmul.", above=0
     )
+    loss: dict[str, Any] | None = target_key(
+        "Your own loss: `_target_` names a subclass of `raymoe.Loss`, and further keys are its arguments.",
+        role=Role.FREE,
+    )
+    callbacks: list[Any] | None = target_key(
+        "A list of mappings, in which `_target_` names a subclass of `raymoe.Callback`, and further keys are its"
+        " arguments.",
+        role=Role.FREE,
+    )
 
 
 @dataclass
 class OptimConfig(Section):
     prefix: ClassVar[str] = "optim."
+    role: ClassVar[Role] = Role.FREE
 
-    lr: float = auto_key(
-        3e-3, "AdamW's peak learning rate. `auto` is 3e-3, or 5e-5 with `model.init_from`.", at_least=0
-    )
+    lr: float = auto_key(3e-3, "The peak learning rate. `auto` is 3e-3, or 5e-5 with `model.init_from`.", at_least=0)
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = auto_key(
-        0.1, "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 with `model.init_from`.", at_least=0
+        0.1,
+        "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 with `model.init_from` or an"
+        " `optim.custom` that is not an AdamW.",
+        at_least=0,
     )
     clip: float | None = key(1.0, "Largest global gradient norm. `null` never clips.", above=0)
     schedule: str = key("cosine", "After warm-up: cosine, or stable and then linear decay.", choices=("cosine", "wsd"))
     warmup: int = key(30, "Steps of linear warm-up.", at_least=0)
     decay_share: float = key(0.2, "Share of the steps over which `wsd` decays.", above=0, at_most=1)
     final_lr_ratio: float = key(0.1, "The last step's rate, as a share of `lr`.", at_least=0, at_most=1)
+    custom: dict[str, Any] | None = target_key(
+        "Another optimizer, such as `torch.optim.SGD`: `_target_` is called with the parameter groups and the further"
+        " keys. It follows `lr`, the schedule and `weight_decay`.",
+        role=Role.WEIGHTS,
+    )
+
+    def defaults_here(self) -> dict[str, Any]:
+        may_couple = self.custom and not self.custom[TARGET].endswith("AdamW")  # 0.1 is ruinous as an L2 penalty
+        return super().defaults_here() | ({"optim.weight_decay": 0.0} if may_couple else {})
+
+    def check_together(self) -> None:
+        if self.custom is None:
+            return
+        for name in "lr", "weight_decay":
+            if name in self.custom:
+                raise ConfigError(f"optim.custom.{name} would be overridden. Set optim.{name} in its place.")
+        for name in "beta1", "beta2", "eps":
+            if getattr(self, name) != getattr(OptimConfig, name):
+                raise ConfigError(f"optim.{name} is for the built-in AdamW. Give optim.custom its own arguments.")
 
 
 @dataclass
@@ -74,7 +106,10 @@ class EvalConfig(Section):
 
     every: int = key(100, "Steps between validations. The last step always evaluates.", at_least=1)
     sequences: int | None = key(
-        256, "At most this many held-out sequences, evenly spread. `null` takes them all.", at_least=1
+        256,
+        "At most this many held-out sequences, evenly spread. `null` takes them all.",
+        at_least=1,
+        role=Role.MEASURE,
     )
 
 
@@ -97,7 +132,10 @@ class WandbConfig(Section):
 @dataclass
 class Config(Section):
     seed: int = key(
-        0, "Decides the initial weights, the order of batches, dropout, noise and dropped layers.", at_least=0
+        0,
+        "Decides the initial weights, the order of batches, dropout, noise and dropped layers.",
+        at_least=0,
+        role=Role.FIXED,
     )
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig = field(default_factory=DataConfig)

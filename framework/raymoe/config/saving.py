@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Section, auto_key, key
+from raymoe.config.keys import Role, Section, auto_key, key
 
 
 def check_location(name: str, value: str | None) -> None:
@@ -33,6 +33,7 @@ class RunConfig(Section):
         None,
         "Another run, or its `checkpoints/step-N` or `checkpoints/best`. This run starts with those weights and"
         " moments, and counts on from that step.",
+        role=Role.FIXED,
     )
 
     def check_together(self) -> None:

@@ -13,9 +13,9 @@ from raymoe.config import ModelConfig
 from raymoe.model.attention import Attention
 from raymoe.model.cache import Cache
 from raymoe.model.feed_forward import DenseBranch, MoEBranch
-from raymoe.model.rotary import Rotary
 from raymoe.moe.dispatch import Deliveries
 from raymoe.moe.layer import MoEStats
+from raymoe.ops.rotary import Rotary
 
 Branch = Callable[[Tensor], Tensor]
 

@@ -11,17 +11,17 @@ from torch.profiler import record_function
 
 from raymoe.autodiff.branching import cond
 from raymoe.autodiff.reversible import rev_block
-from raymoe.comm.layout import Layout
 from raymoe.config import ModelConfig, ParallelConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.model.block import Block, Pass
 from raymoe.model.cache import Cache
 from raymoe.model.initial import initialize
-from raymoe.model.loss import summed_cross_entropy
-from raymoe.model.norm import RMSNorm
-from raymoe.model.rotary import rotary_tables
 from raymoe.moe.layer import MoEStats
 from raymoe.moe.padding import PadRemover
+from raymoe.ops.loss import summed_cross_entropy
+from raymoe.ops.norm import RMSNorm
+from raymoe.ops.rotary import rotary_tables
+from raymoe.parallel.mesh import Layout
 
 
 class Output(NamedTuple):

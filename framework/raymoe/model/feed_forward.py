@@ -8,12 +8,11 @@ from torch.distributed import ProcessGroup
 from raymoe.autodiff.branching import cond
 from raymoe.config import ModelConfig
 from raymoe.model.depth import DepthGate
-from raymoe.model.norm import RMSNorm
 from raymoe.moe.dispatch import Deliveries
-from raymoe.moe.experts import compute_type
 from raymoe.moe.layer import MoE, MoEStats
 from raymoe.moe.own_router import named_router
-from raymoe.native.linear import Linear
+from raymoe.ops.linear import Linear, compute_type
+from raymoe.ops.norm import RMSNorm
 
 
 class DenseBranch(nn.Module):

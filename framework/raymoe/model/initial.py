@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from raymoe.config import ConfigError
 from raymoe.config.seeds import derive_seed
 from raymoe.model.depth import DepthGate
-from raymoe.model.norm import RMSNorm
 from raymoe.moe.layer import MoE
 from raymoe.moe.weights import draw_
+from raymoe.ops.norm import RMSNorm
 
 
 def initialize(

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
-from raymoe.comm.all_to_all import AllToAll, Parcel
-from raymoe.comm.meter import Meter
 from raymoe.config import TrainingError
-from raymoe.moe.kernels import Kernel
-from raymoe.moe.plan import RoutingPlan, count
-from raymoe.moe.rows import add_rows_, take_rows
+from raymoe.moe.plan import count
+from raymoe.ops.experts import Kernel
+from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.rows import add_rows_, take_rows
+from raymoe.parallel.all_to_all import AllToAll, Parcel
+from raymoe.parallel.meter import Meter
 
 
 @dataclass

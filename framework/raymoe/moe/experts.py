@@ -9,23 +9,18 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
-from raymoe.comm.layout import ExpertShard
-from raymoe.comm.meter import Meter
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.moe.dispatch import Deliveries, Dispatcher
-from raymoe.moe.kernels import choose_kernel
-from raymoe.moe.plan import RoutingPlan
 from raymoe.moe.weights import draw_
+from raymoe.ops.experts import choose_kernel
+from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.linear import compute_type
+from raymoe.parallel.mesh import ExpertShard
+from raymoe.parallel.meter import Meter
 
 # Workers build a group's layers in one order, so a layer's ordinal tells whether they are at the same one.
 _LAYERS_BUILT: dict[str, Iterator[int]] = defaultdict(itertools.count)
-
-
-def compute_type(x: Tensor) -> torch.dtype:
-    """The type that autocast would give a matmul of `x`."""
-    autocast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
 
 
 def _under_present_autocast(function: Callable[[], Tensor], device: str) -> Callable[[], Tensor]:
@@ -52,7 +47,7 @@ class Experts(ExpertShard):
         self.w_in = nn.Parameter(torch.empty(held, 2 * config.hidden, width))  # the gate's rows, then the up's
         self.w_out = nn.Parameter(torch.empty(held, width, config.hidden))
         if self.group is not None:
-            from raymoe.comm.state import spread_state  # DTensors are slow to import
+            from raymoe.parallel.state import spread_state  # DTensors are slow to import
 
             spread_state(self)
 

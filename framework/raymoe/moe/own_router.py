@@ -1,51 +1,20 @@
 """Finds the router that a config names, and builds it alike on every worker."""
 
-import copy
-import functools
-import inspect
-import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from raymoe.config import ConfigError, MoEConfig
-from raymoe.config.moe import TARGET
+from raymoe.config.targets import Target
 from raymoe.moe.router import Router
 
 MakeRouter = Callable[[int, MoEConfig], Router]
 
 
-def named_router(named: Mapping[str, Any] | None) -> MakeRouter:
+def named_router(named: dict[str, Any] | None) -> MakeRouter:
     """Imports what `model.moe.router` names. Nothing but a subclass of `Router` is ever called."""
-    if named is None:
-        return Router
-    arguments = {name: value for name, value in named.items() if name != TARGET}
-    setting = f"{MoEConfig.prefix}router.{TARGET}={named[TARGET]}"
-    try:
-        found = _resolve(named[TARGET])
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise ConfigError(
-            f"{setting} cannot be imported: {error}. Its module must be in the working folder or installed, on every"
-            " node."
-        ) from None
-    if not (isinstance(found, type) and issubclass(found, Router)):
-        raise ConfigError(f"{setting} is not a subclass of raymoe.Router.")
-    try:
-        inspect.signature(found).bind("width", "config", **arguments)
-    except TypeError as error:
-        takes = ", ".join(inspect.signature(found).parameters)
-        raise ConfigError(
-            f"{setting} cannot be built: {error}. It takes ({takes}), and is given (width, config) and the other keys"
-            f" of {MoEConfig.prefix}router."
-        ) from None
-    return functools.partial(found, **copy.deepcopy(arguments))
-
-
-def _resolve(target: str) -> object:
-    """With a colon, since a dotted name would hide an error that its innermost module raises on import."""
-    module, _, name = target.rpartition(".")
-    return pkgutil.resolve_name(f"{module}:{name}")
+    return Target(f"{MoEConfig.prefix}router", named).bind("width", "config", base=Router) if named else Router
 
 
 def build_router(make: MakeRouter, width: int, config: MoEConfig, seed: int) -> Router:

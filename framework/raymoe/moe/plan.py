@@ -3,19 +3,10 @@
 Shapes are written with B sequences, L positions, T real tokens, D width, E experts, K top-k, H hidden, R routes.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class RoutingPlan:
-    """Routes sorted by expert. A token has at most one route to each expert, and may have none at all."""
-
-    token: Tensor  # [R] int64: the row of the input that each route carries
-    counts: Tensor  # [E] int64: how many routes each expert has
-    fan_out: int  # no token has more routes than this
+from raymoe.ops.experts.routes import RoutingPlan
 
 
 def count(index: Tensor, bins: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.moe.plan import count
-from raymoe.native.linear import linear
+from raymoe.ops.linear import linear
 
 
 class Decision(nn.Module):

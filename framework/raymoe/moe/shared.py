@@ -4,9 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raymoe.config.seeds import derive_seed
-from raymoe.moe.experts import compute_type
 from raymoe.moe.weights import draw_
-from raymoe.native.linear import Linear, linear
+from raymoe.ops.linear import Linear, compute_type, linear
 
 
 class _Projection(Linear):

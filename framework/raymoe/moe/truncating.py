@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from raymoe.moe.plan import place_in_group, plan_routes
-from raymoe.moe.rows import add_rows_, take_rows
+from raymoe.ops.rows import add_rows_, take_rows
 
 
 class TruncatingDispatcher:

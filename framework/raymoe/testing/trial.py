@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from raymoe.comm.layout import Layout
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Corpus, prepare_corpus
 from raymoe.moe.layer import MoE
 from raymoe.moe.own_router import build_router, named_router
+from raymoe.parallel.mesh import Layout
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.findings import DELTA, Coverage, has_pairs
 from raymoe.testing.reference import reference_losses

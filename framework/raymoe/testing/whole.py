@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from raymoe.comm.layout import Layout, expert_parameters, local_part
+from raymoe.parallel.mesh import Layout, expert_parameters, local_part
 
 
 class WholeModel:

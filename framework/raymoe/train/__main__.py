@@ -7,9 +7,9 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, RaymoeError
 from raymoe.output import expendable_output
+from raymoe.run.settle import settle
 from raymoe.signals import Signals
 from raymoe.train import train
-from raymoe.train.settle import settle
 from raymoe.train.standalone import launched_workers
 
 ROUTER = "model.moe.router"

@@ -6,13 +6,13 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from raymoe.comm.layout import Layout
 from raymoe.config import Config
 from raymoe.model.attention import Attention
 from raymoe.model.block import Block
 from raymoe.model.decoder import Decoder
 from raymoe.model.feed_forward import DenseBranch
 from raymoe.moe.experts import Experts
+from raymoe.parallel.mesh import Layout
 from raymoe.pretrained.load import Loader
 
 

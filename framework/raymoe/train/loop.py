@@ -12,18 +12,18 @@ import torch
 
 from raymoe.config import TrainingError
 from raymoe.config.sizes import sizes
-from raymoe.native import library
+from raymoe.ops import library
+from raymoe.run.arrival import arrive
+from raymoe.run.checkpoint import Checkpoints
+from raymoe.run.folder import Run, rewind_keys
+from raymoe.run.history import History, open_history
+from raymoe.run.lock import RunLock
+from raymoe.run.peers import Peers
+from raymoe.run.store import CheckpointStore
 from raymoe.storage import Place, cause
-from raymoe.train.arrival import arrive
-from raymoe.train.checkpoint import Checkpoints
 from raymoe.train.events import Logged, Notice, Report, Started
-from raymoe.train.folder import Run, rewind_keys
-from raymoe.train.history import History, open_history
-from raymoe.train.lock import Hold
 from raymoe.train.machine import peak_flops, tune_allocator
 from raymoe.train.metrics import Speed, is_sane, step_metrics
-from raymoe.train.peers import Peers
-from raymoe.train.shelf import Shelf
 from raymoe.train.trainer import Diverged, Trainer
 
 
@@ -41,7 +41,7 @@ def run_worker(
     """
     peers = Peers(run.config.cluster.timeout_s, alive)
     report = report if peers.rank == 0 else lambda event: None
-    history = open_history(run.hold) if peers.rank == 0 else None
+    history = open_history(run.lock) if peers.rank == 0 else None
     while (record := _attempt(run, device, peers, history, report, stop)) is None:
         run = dataclasses.replace(run, changes=[], notices=[])  # they have been told
     peers.close()  # not after an error: it could wait for a collective that will never end
@@ -53,7 +53,7 @@ def _attempt(
 ) -> dict[str, Any] | None:
     """Returns None if the checkpoint that it loaded cannot train, and an earlier one is to be tried."""
     trainer = _trainer(run, device, peers)
-    checkpoints = Checkpoints(trainer, run.dir, peers, history.sync if history else lambda: None, run.hold.check)
+    checkpoints = Checkpoints(trainer, run.dir, peers, history.sync if history else lambda: None, run.lock.check)
     try:
         with checkpoints:
             checkpoints.load_newest(report)
@@ -88,7 +88,7 @@ def _steps(
         step += 1
         trainer.meter.take()  # drops what validation sent
         start = time.perf_counter()
-        with _traced(run.hold, step, layout.rank) if step == config.train.profile_step else nullcontext():
+        with _traced(run.lock, step, layout.rank) if step == config.train.profile_step else nullcontext():
             result = trainer.step()
         stopping, unsaved = layout.sum(torch.tensor([+stop(), +checkpoints.failed], device=trainer.device)).tolist()
         if unsaved:
@@ -134,7 +134,7 @@ def _trainer(run: Run, device: torch.device, peers: Peers) -> Trainer:
         tune_allocator(config.parallel.shard)
         if config.train.precision in ("auto", "fp32"):
             library.build()  # now, so that the compiler's time is not counted as the first step's
-    resuming = peers.on_first(lambda: any(map(Shelf(run.dir).is_sealed, Shelf(run.dir).steps())))
+    resuming = peers.on_first(lambda: any(map(CheckpointStore(run.dir).is_committed, CheckpointStore(run.dir).steps())))
     trainer = Trainer(config, corpus, device, pretrained=not resuming)
 
     def after_forward(*_: object) -> None:
@@ -161,11 +161,11 @@ def _record(step: int, metrics: dict[str, float], val_loss: float | None) -> dic
 
 
 @contextmanager
-def _traced(hold: Hold, step: int, rank: int) -> Iterator[None]:
+def _traced(lock: RunLock, step: int, rank: int) -> Iterator[None]:
     with torch.profiler.profile(record_shapes=True) as profile:
         yield
-    hold.check()
-    trace = hold.folder / "traces" / f"step-{step}-worker-{rank}.json"
+    lock.check()
+    trace = lock.folder / "traces" / f"step-{step}-worker-{rank}.json"
     try:
         with tempfile.TemporaryDirectory() as folder:
             profile.export_chrome_trace(str(Place(folder) / trace.name))

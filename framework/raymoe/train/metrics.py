@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from raymoe.comm.layout import Layout
-from raymoe.comm.meter import Meter
 from raymoe.config import ModelConfig
 from raymoe.model.decoder import Output
 from raymoe.moe.layer import MoEStats
+from raymoe.parallel.mesh import Layout
+from raymoe.parallel.meter import Meter
 
 
 @dataclass

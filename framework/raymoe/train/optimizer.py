@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from raymoe.comm.layout import local_part
 from raymoe.config import OptimConfig
+from raymoe.parallel.mesh import local_part
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from raymoe.comm.layout import Layout
 from raymoe.data import Batch, Rows, validation_order
 from raymoe.model.decoder import Decoder, Output
+from raymoe.parallel.mesh import Layout
 
 
 class Evaluation(NamedTuple):

@@ -8,15 +8,15 @@ from typing import Literal, cast
 import torch
 from torch.profiler import record_function
 
-from raymoe.comm.clip import clip_grad_norm
-from raymoe.comm.layout import Layout
-from raymoe.comm.sync import GradientSync
 from raymoe.config import Config, TrainingError
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, Rows
 from raymoe.model.decoder import Decoder, Output
 from raymoe.moe.experts import Experts
 from raymoe.moe.layer import MoE
+from raymoe.parallel.clip import clip_grad_norm
+from raymoe.parallel.mesh import Layout
+from raymoe.parallel.sync import GradientSync
 from raymoe.train import passes
 from raymoe.train.build import build_model
 from raymoe.train.metrics import StepResult

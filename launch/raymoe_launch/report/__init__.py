@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import key
+from raymoe.run.saved import SavedRun, read_run
 from raymoe.storage import Place
-from raymoe.train.saved import SavedRun, read_run
 from raymoe_launch.loading import RunOptions, note
 from raymoe_launch.options import parse_options
 from raymoe_launch.report.digest import Digest, digest

@@ -5,7 +5,7 @@ import json
 
 from raymoe.config import Config
 from raymoe.config.sizes import sizes
-from raymoe.train.saved import SavedRun
+from raymoe.run.saved import SavedRun
 from raymoe_launch.report.charts import COLOURS, Line, chart
 from raymoe_launch.report.digest import Curve, Digest
 from raymoe_launch.report.markup import Markup, loss_text, section, short, table, tag, tiles

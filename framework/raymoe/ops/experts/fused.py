@@ -1,0 +1,125 @@
+"""SwiGLU experts on our Triton kernels. Backward keeps only the input and the up-projection.
+
+Gates are applied before the down-projection, so their gradient needs no saved output.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from triton import cdiv, knobs
+
+from raymoe.config import ConfigError
+from raymoe.ops.experts import routes
+from raymoe.ops.experts import triton_kernels as kernels
+from raymoe.ops.experts.plain import differentiable_backward
+from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.experts.tiles import Tile, tiles_for
+
+
+def triton_experts(x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor) -> Tensor:
+    """x [T, D], gates [R], w_in [E, 2H, D], w_out [E, D, H] -> each token's gated sum over its experts, [T, D]."""
+    routes.refuse_fp64(x, "triton")
+    if x.is_cpu and not knobs.runtime.interpret:
+        raise ConfigError("model.moe.kernel=triton needs a GPU. On a CPU, use model.moe.kernel=looped.")
+    if x.dtype == torch.bfloat16 and knobs.runtime.interpret:
+        raise ConfigError("Triton's interpreter gives wrong results in bf16. Use fp32, or unset TRITON_INTERPRET.")
+    if w_in.shape[1:].numel() >= 2**31:  # offsets are 64-bit across experts, routes and tokens, but not within a matrix
+        raise ConfigError(
+            f"model.moe.kernel=triton needs fewer than 2^31 weights in an expert's matrix, not {list(w_in.shape[1:])}."
+            " Use model.moe.kernel=grouped."
+        )
+    if not len(gates):
+        return routes.without_routes(x, gates, w_in, w_out)
+    x, w_in, w_out = map(routes.aligned, (x, w_in, w_out))
+    return _FusedExperts.apply(x, gates.contiguous(), w_in, w_out, plan)
+
+
+class _FusedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, plan: RoutingPlan) -> Tensor:
+        token, bounds, tiles = plan.token.contiguous(), routes.expert_bounds(plan), tiles_for(w_out)
+        up, hidden = _up(tiles.up, x, w_in, gates, token, bounds)
+        outputs = _project(tiles.project, hidden, w_out.mT, bounds)
+        del hidden
+        order, token_bounds = routes.routes_by_token(plan, len(x))  # last: the host queues it while the GPU is busy
+        ctx.fan_out = plan.fan_out
+        ctx.save_for_backward(x, gates, w_in, w_out, up, token, bounds, order, token_bounds)
+        return _combine(tiles.combine, outputs, order, token_bounds, plan.fan_out)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, gates, w_in, w_out, up, token, bounds, order, token_bounds = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *differentiable_backward(x, gates, w_in, w_out, token, bounds.diff().tolist(), d_y), None
+        needs_x, needs_gates, needs_w_in, needs_w_out, _ = ctx.needs_input_grad
+        d_y, tiles = routes.aligned(d_y), tiles_for(w_out)
+        d_up, d_gates, hidden = _up_gradient(tiles.up_gradient, d_y, w_out, up, gates, token, bounds)
+        d_x = d_w_in = d_w_out = None
+        if needs_x:  # first, so that its [R, D] temporary is gone before the weights' gradients exist
+            d_x = _combine(tiles.combine, _project(tiles.project, d_up, w_in, bounds), order, token_bounds, ctx.fan_out)
+        if needs_w_in:
+            d_w_in = _weight_gradient(tiles.weight_gradient, d_up, x, token, bounds, gather_outputs=False)
+        if needs_w_out:
+            d_w_out = _weight_gradient(tiles.weight_gradient, d_y, hidden, token, bounds, gather_outputs=True)
+        return d_x, d_gates.sum(1) if needs_gates else None, d_w_in, d_w_out, None
+
+
+def _up(tile: Tile, x: Tensor, w_in: Tensor, gates: Tensor, token: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    R, E, H, D = len(token), len(w_in), w_in.shape[1] // 2, x.shape[1]
+    up, hidden = x.new_empty(R, 2 * H), x.new_empty(R, H)
+    programs = (R // tile.rows + E) * cdiv(2 * H, tile.columns)
+    _launch(kernels.up_kernel, programs, x, w_in, gates, token, bounds, up, hidden, E, D, H, **_options(tile))
+    return up, hidden
+
+
+def _project(tile: Tile, rows: Tensor, weight: Tensor, bounds: Tensor) -> Tensor:
+    R, (E, K, N) = len(rows), weight.shape
+    out, across = rows.new_empty(R, N), cdiv(N, tile.columns)
+    sweep = math.gcd(across, tile.sweep)
+    programs = (R // tile.rows + E) * across // sweep
+    sizes = (E, K, N, *weight.stride()[1:], sweep)
+    _launch(kernels.project_kernel, programs, rows, weight, bounds, out, *sizes, **_options(tile))
+    return out
+
+
+def _combine(tile: Tile, rows: Tensor, order: Tensor, token_bounds: Tensor, fan_out: int) -> Tensor:
+    T, D = len(token_bounds) - 1, rows.shape[1]
+    out, programs = rows.new_empty(T, D), cdiv(T, tile.rows) * cdiv(D, tile.columns)
+    _launch(kernels.combine_kernel, programs, rows, order, token_bounds, out, T, D, fan_out, **_options(tile))
+    return out
+
+
+def _up_gradient(
+    tile: Tile, d_y: Tensor, w_out: Tensor, up: Tensor, gates: Tensor, token: Tensor, bounds: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    R, (E, D, H) = len(token), w_out.shape
+    across = cdiv(H, tile.columns)
+    d_up, d_gates, hidden = up.new_empty(R, 2 * H), gates.new_empty(R, across), up.new_empty(R, H)
+    tensors = (d_y, w_out, up, gates, token, bounds, d_up, d_gates, hidden)
+    _launch(kernels.up_gradient_kernel, (R // tile.rows + E) * across, *tensors, E, D, H, **_options(tile))
+    return d_up, d_gates, hidden
+
+
+def _weight_gradient(
+    tile: Tile, d_outputs: Tensor, inputs: Tensor, token: Tensor, bounds: Tensor, gather_outputs: bool
+) -> Tensor:
+    E, M, N = len(bounds) - 1, d_outputs.shape[1], inputs.shape[1]
+    out, programs = inputs.new_empty(E, M, N), E * cdiv(M, tile.rows) * cdiv(N, tile.columns)
+    tensors = (d_outputs, inputs, token, bounds, out)
+    _launch(kernels.weight_gradient_kernel, programs, *tensors, M, N, gather_outputs, **_options(tile))
+    return out
+
+
+def _options(tile: Tile) -> dict[str, int | None]:
+    shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    return shape | {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+
+
+def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | int, **options: int | None) -> None:
+    if isinstance(first, FakeTensor):  # `cond` probes a branch for its shapes, with no memory behind them
+        return
+    with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are
+        kernel[(programs,)](first, *rest, **options)

@@ -1,0 +1,78 @@
+"""Dense projections by native/product.c where it can run, and by PyTorch elsewhere."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raymoe.ops import library
+from raymoe.ops.lanes import deal, keeps_threads_busy, run_lanes
+
+LEAST_SIDE = 16  # a thinner product is mostly copying
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)
+
+
+def compute_type(x: Tensor) -> torch.dtype:
+    """The type that autocast would give a matmul of `x`."""
+    autocast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return _Linear.apply(x, weight) if _suits(x, weight) else F.linear(x, weight)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` of two matrices. Only PyTorch's records a gradient, so it serves whenever one may be wanted."""
+    if torch.is_grad_enabled() or not _suits(a, b) or min(*a.shape, *b.shape) < LEAST_SIDE or a.shape[1] != len(b):
+        return a @ b
+    share = -(-len(a) // torch.get_num_threads())
+    lanes = deal([min(share, len(a) - first) for first in range(0, len(a), share)], b.numel(), a.device)
+    if not keeps_threads_busy(lanes):
+        return a @ b
+    a, b = (each.resolve_neg() if 1 in each.stride() else each.contiguous() for each in (a, b))
+    c = a.new_empty(len(a), b.shape[1])
+
+    def lane(parts: list[int]) -> None:
+        for rows in (slice(part * share, (part + 1) * share) for part in parts):
+            library.call("matmul", *c[rows].shape, len(b), *_operand(a[rows]), *_operand(b), c[rows])
+
+    run_lanes(lane, lanes)
+    return c
+
+
+def _suits(*tensors: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    # By exact type, since a fake or sharded tensor has no memory of its own to point at.
+    plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
+    return plain and library.available()
+
+
+def _operand(matrix: Tensor) -> tuple[Tensor, int, bool]:
+    transposed = matrix.stride(1) != 1
+    return matrix, matrix.stride(int(transposed)), transposed
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        y = matmul(x.reshape(-1, x.shape[-1]), weight.T)
+        return y.resize_(*x.shape[:-1], len(weight))  # not a view, which could not be changed in place later
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (needs_x, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.reshape(-1, len(weight))
+        with torch.autocast("cpu", enabled=False):
+            grad_x = matmul(grad, weight).view(x.shape) if needs_x else None
+            return grad_x, matmul(grad.T, x.reshape(-1, x.shape[-1])) if needs_weight else None

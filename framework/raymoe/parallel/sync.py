@@ -1,0 +1,125 @@
+"""Sums gradients over the workers that hold the same parameter."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from raymoe.parallel.mesh import Layout, expert_parameters
+from raymoe.parallel.meter import Meter
+
+
+@dataclass
+class _Bucket:
+    group: ProcessGroup
+    parameters: list[Tensor] = field(default_factory=list)
+    size: int = 0
+
+
+class GradientSync:
+    """Takes the place of DistributedDataParallel, which would average different experts.
+
+    Dense gradients are summed over all workers, and an expert's over its replicas. Nothing is averaged, so divide
+    each worker's loss by the count of the global batch. Every worker must build it: if their weights differ, they
+    take those of the first worker that holds them.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout, *, bucket_mb: float = 25.0, overlap: bool = True) -> None:
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._overlap = overlap
+        self.meter = Meter()
+        experts = expert_parameters(model, layout)
+        _agree(model, experts, layout)
+        self._meshes = None
+        if any(hasattr(parameter, "to_local") for parameter in self._parameters):
+            from raymoe.parallel.dtensors import MeshSync
+
+            self._meshes = MeshSync(model, experts, layout)
+        self._parameters = [parameter for parameter in self._parameters if not hasattr(parameter, "to_local")]
+        self._buckets: list[_Bucket] = []
+        filling: dict[tuple[ProcessGroup, torch.dtype], _Bucket] = {}
+        for parameter in reversed(self._parameters):  # about the order in which backward finishes them
+            group = layout.replica_group if parameter in experts else layout.world_group
+            if group is None:
+                continue
+            bucket = filling.setdefault((group, parameter.dtype), _Bucket(group))
+            bucket.parameters.append(parameter)
+            bucket.size += parameter.nbytes
+            if bucket.size >= bucket_mb * 2**20:
+                self._buckets.append(filling.pop((group, parameter.dtype)))
+        self._buckets += filling.values()
+
+    def backward(self, loss: Tensor, *, last: bool = True, unused: Set[Tensor] = frozenset()) -> None:
+        """Runs `loss.backward()`. On a step's `last` micro-batch it also sums the gradients, as they become ready.
+
+        A parameter that the step did not use then has a zero gradient, so that an optimizer treats it alike on
+        every layout. Nothing is sent, or waited for, for those that all workers name as `unused` in the whole step.
+        """
+        if not last:
+            loss.backward()
+            return
+        used = [_Bucket(bucket.group, [p for p in bucket.parameters if p not in unused]) for bucket in self._buckets]
+        buckets = [bucket for bucket in used if bucket.parameters]
+        finished: set[Tensor] = set()
+        started: list[dist.Work] = []
+
+        def on_finished(parameter: Tensor) -> None:
+            finished.add(parameter)
+            for bucket in buckets[len(started) :]:  # in one order on every worker
+                if not finished.issuperset(bucket.parameters):
+                    break
+                started.append(self._start(bucket))
+
+        watched = [parameter for bucket in buckets for parameter in bucket.parameters] if self._overlap else []
+        hooks = [parameter.register_post_accumulate_grad_hook(on_finished) for parameter in watched]
+        try:
+            loss.backward()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        started += [self._start(bucket) for bucket in buckets[len(started) :]]
+        with self.meter.waiting(loss.device):
+            for work in started:
+                work.wait()
+            if self._meshes:
+                self._meshes.finish()
+
+    @torch.no_grad()
+    def _start(self, bucket: _Bucket) -> dist.Work:
+        parameters = bucket.parameters
+        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in parameters])
+        for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = part.view_as(parameter)
+        size = bucket.group.size()
+        self.meter.gradient_bytes += 2 * flat.nbytes * (size - 1) // size  # what a ring sends
+        return dist.all_reduce(flat, group=bucket.group, async_op=True)
+
+
+@torch.no_grad()
+def _agree(model: nn.Module, experts: set[Tensor], layout: Layout) -> None:
+    """Workers that were seeded alike, as most are, exchange only the sum of each parameter."""
+    plain, state = (
+        [each for each in tensors if not (hasattr(each, "to_local") or each.is_meta)]
+        for tensors in (model.parameters(), model.buffers())
+    )
+    for group, parameters, buffers in (
+        (layout.world_group, [each for each in plain if each not in experts], state),
+        (layout.replica_group, [each for each in plain if each in experts], []),
+    ):
+        if group is None or not parameters:
+            continue
+        sums = torch.stack([each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).real for each in parameters])
+        bounds = torch.stack([sums, -sums])
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+        if not torch.equal(bounds[0], -bounds[1]):
+            for tensor in [*parameters, *buffers]:
+                first = tensor.contiguous()
+                dist.broadcast(first, group=group, group_src=0)
+                if not torch.equal(tensor, first):  # an expanded one cannot be written
+                    tensor.copy_(first)

@@ -1,0 +1,178 @@
+"""Keeps a second command out of a folder: by `flock` on a file system, and by a lease that is renewed in S3."""
+
+import fcntl
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from raymoe.config import ConfigError, TrainingError
+from raymoe.migrations import read_stored, write_stored
+from raymoe.storage import Place, cause
+
+LEASE, TURN = "lease.json", "turn.json"
+RENEW_S = 2.0
+EXPIRE_S = 10.0  # as watched by whoever wants the lease, so no two clocks have to agree
+CONTEST_S = 0.3
+
+
+@dataclass(frozen=True)
+class RunLock:
+    """The right to write a folder. Workers get a copy."""
+
+    folder: Place
+    token: str = field(default_factory=lambda: secrets.token_hex(8))  # of the command
+    turn: int | None = None  # of the group of workers that has this copy
+
+    def next_turn(self) -> "RunLock":
+        """For a new group of workers. One that was given up for lost may wake, and must then write nothing."""
+        try:
+            newest = _read_turn(self.folder)
+            if self.turn:
+                self._check_owner(newest)
+            write_stored(self.folder / TURN, "turn", {"turn": (turn := newest.get("turn", 0) + 1), "token": self.token})
+        except OSError as error:
+            raise TrainingError(f"Could not write {self.folder / TURN}: {cause(error)}.") from error
+        return replace(self, turn=turn)
+
+    def check(self) -> None:
+        """A lock stays with a folder that is moved, and a driver that was frozen or cut off can lose its lease."""
+        if self.turn:
+            newest = _read_turn(self.folder)
+            self._check_owner(newest)
+            if newest["turn"] > self.turn:
+                raise TrainingError(f"Newer workers have taken over run.dir={self.folder}, so these stop.")
+        reads = (_read_lease(self.folder) or {} for _ in range(2))  # one may collide with a renewal
+        if self.folder.remote and not any(lease.get("token") == self.token for lease in reads):
+            raise TrainingError(f"Another command has taken over run.dir={self.folder}, so this one stops.")
+
+    def _check_owner(self, newest: dict[str, Any]) -> None:
+        if not newest:
+            raise TrainingError(f"run.dir={self.folder} or its {TURN} was removed or moved, so this run stops.")
+        if newest["token"] != self.token:
+            raise TrainingError(
+                f"Another command has taken over run.dir={self.folder}, or has begun there after the folder was"
+                " removed or moved, so this one stops."
+            )
+
+
+def locked(folder: Place) -> AbstractContextManager[RunLock]:
+    """Raises ConfigError if the folder is in use. A folder that stays empty is not left behind."""
+    return _leased(folder) if folder.remote else _flocked(folder)
+
+
+@contextmanager
+def _flocked(folder: Place) -> Iterator[RunLock]:
+    path = Path(folder)
+    try:
+        made = [outer for outer in (path, *path.parents) if not outer.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"run.dir={folder} cannot be made a folder: {cause(error)}.") from error
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise _in_use(folder, "") from None
+    except OSError:  # some cluster file systems have no locks
+        pass
+    try:
+        yield RunLock(folder)
+    finally:
+        with suppress(OSError):
+            for outer in made:
+                outer.rmdir()
+        os.close(descriptor)
+
+
+@contextmanager
+def _leased(folder: Place) -> Iterator[RunLock]:
+    lock, ending = RunLock(folder), threading.Event()
+    lease = {"token": lock.token, "host": socket.gethostname(), "pid": os.getpid()}
+    # The beat has a fixed width, since a reader asks for the file's size first and for its bytes later.
+    lease |= {"pid_space": _pid_space(), "beat": secrets.token_hex(8)}
+    try:
+        _outwait(folder)
+        write_stored(folder / LEASE, "lease", lease)
+        time.sleep(CONTEST_S)  # of two commands that start together, the one that wrote last goes on
+        lock.check()
+    except TrainingError:
+        raise _in_use(folder, "") from None
+    except OSError as error:
+        raise ConfigError(f"run.dir={folder} cannot be written: {cause(error)}.") from error
+
+    def renew() -> None:
+        with suppress(TrainingError):
+            while not ending.wait(RENEW_S):
+                with suppress(OSError):  # the store may come back
+                    lock.check()
+                    write_stored(folder / LEASE, "lease", lease | {"beat": secrets.token_hex(8)})
+
+    renewer = threading.Thread(target=renew, name="raymoe-lease", daemon=True)
+    renewer.start()
+    try:
+        yield lock
+    finally:
+        ending.set()
+        renewer.join()
+        with suppress(OSError, TrainingError):
+            lock.check()
+            (folder / LEASE).remove()
+
+
+def _outwait(folder: Place) -> None:
+    """Returns once the lease is free, or its holder is dead or silent."""
+    seen, deadline = _read_lease(folder), time.monotonic() + EXPIRE_S
+    while seen is not None and not _is_dead(seen) and time.monotonic() < deadline:
+        time.sleep(RENEW_S / 10)
+        if (now := _read_lease(folder)) is not None and now != seen:
+            raise _in_use(folder, f" (pid {now.get('pid')} on {now.get('host')})")
+        seen = now
+
+
+def _read_lease(folder: Place) -> dict[str, Any] | None:
+    try:
+        return read_stored(folder / LEASE, "lease")
+    except ConfigError:
+        raise
+    except FileNotFoundError:
+        return None
+    except ValueError:  # damaged, so it expires like any that is not renewed
+        return {}
+
+
+def _read_turn(folder: Place) -> dict[str, Any]:
+    """Empty if there is none."""
+    try:
+        content = read_stored(folder / TURN, "turn")
+        return {"turn": int(content["turn"]), "token": content["token"]}
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
+        return {}
+
+
+def _is_dead(lease: dict[str, Any]) -> bool:
+    if (lease.get("host"), lease.get("pid_space")) != (socket.gethostname(), _pid_space()):
+        return False
+    try:
+        os.kill(lease["pid"], 0)  # sends nothing
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _pid_space() -> str | None:
+    """Containers and machines may share a host name, and not their processes."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return None
+
+
+def _in_use(folder: Place, holder: str) -> ConfigError:
+    return ConfigError(f"run.dir={folder} is in use by another run{holder}. Wait for it, or use another.")

@@ -1,0 +1,175 @@
+"""Reads a run that may still be training. It takes no lock, writes nothing there, and needs no torch."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raymoe.config import Config, ConfigError
+from raymoe.config.saving import check_location
+from raymoe.data import Corpus
+from raymoe.data.tokenizer import Tokenizer, load_tokenizer
+from raymoe.migrations import read_stored
+from raymoe.pretrained.adoption import adopt
+from raymoe.pretrained.kept import KeptSource
+from raymoe.pretrained.source import Source
+from raymoe.run import mirror
+from raymoe.run.history import History
+from raymoe.run.store import CheckpointStore, best
+from raymoe.storage import Place, cause
+
+RECORD, SOURCE, TOKENIZER, SWEEP = "run.json", "source.json", "tokenizer", "sweep.json"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    config: Config  # as last trained, with run.dir where the folder is now
+    dir: Place
+    id: str
+    corpus_record: dict[str, Any]
+    earlier: list[dict[str, Any]]  # oldest first: a `step` after which a command changed `keys`, with their old values
+
+    def config_at(self, step: int) -> Config:
+        """With the keys that trained that step."""
+        values = self.config.flat()
+        for each in reversed(self.earlier):
+            values |= each["keys"] if each["step"] >= step else {}
+        return Config.from_stored(values)
+
+    @property
+    def has_begun(self) -> bool:
+        store = CheckpointStore(self.dir)
+        return any(map(store.is_committed, store.steps())) or not History(self.dir).is_empty()
+
+    @property
+    def reached(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        return max((label.step for label in CheckpointStore(self.dir).labels()), default=0)
+
+    def records(self) -> list[dict[str, Any]]:
+        return History(self.dir).records()
+
+    def lines(self) -> Iterator[bytes]:
+        """Of metrics.jsonl, streamed. The last may be cut."""
+        return History(self.dir).lines()
+
+    @property
+    def finished(self) -> bool:
+        return self.reached >= self.config.train.steps
+
+    def step(self, which: str | int = "last") -> int:
+        """The step of a committed checkpoint: `last`, `best` or a number."""
+        labels = CheckpointStore(self.dir).labels()
+        steps = [label.step for label in labels]
+        if not steps:
+            raise ConfigError(f"{self.dir} has no checkpoint yet.")
+        if which == "last":
+            return steps[-1]
+        if which == "best" and (lowest := best(labels)):
+            return lowest.step
+        if isinstance(which, int) and which in steps:
+            return which
+        lacking = "no checkpoint with a val_loss" if which == "best" else f"no checkpoint of step {which}"
+        raise ConfigError(f"{self.dir} has {lacking}. It has steps {', '.join(map(str, steps))}.")
+
+    def tokenizer(self, special_tokens: bool | None = None) -> Tokenizer:
+        """From the run's own copy."""
+        data = self.config.data
+        specials = data.special_tokens if special_tokens is None else special_tokens
+        if data.tokenizer in (None, "bytes"):
+            return load_tokenizer(None)
+        if not (files := (self.dir / TOKENIZER).children()):
+            raise ConfigError(f"{self.dir / TOKENIZER} is missing. Put {data.tokenizer}'s files there.")
+        if not self.dir.remote:
+            return load_tokenizer(str(self.dir / TOKENIZER), specials)
+        with tempfile.TemporaryDirectory() as folder:
+            for file in files:
+                file.copy_to(Place(folder) / file.name)
+            return load_tokenizer(folder, specials)
+
+    def as_published(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Until the run has kept its source, the same tokenizer there may have settings that the run's copy lacks."""
+        if self.config.model.init_from and not (self.dir / SOURCE).exists():
+            with suppress(ConfigError):
+                published = load_tokenizer(self.config.model.init_from, tokenizer.matches_specials)
+                return published if published.digest == tokenizer.digest else tokenizer
+        return tokenizer
+
+    def source(self) -> KeptSource | None:
+        """The published model that the weights started from. A run that has not kept it yet asks the source."""
+        try:
+            return KeptSource(read_stored(self.dir / SOURCE, "source"))
+        except FileNotFoundError:
+            pass
+        except ConfigError:
+            raise
+        except (OSError, ValueError, KeyError) as error:
+            raise ConfigError(f"{self.dir / SOURCE} is damaged, or cannot be read ({cause(error)}).") from error
+        if name := self.config.model.init_from:
+            with suppress(ConfigError):
+                source, keys = keep_source(name), self.config.model.flat()
+                return source if adopt(source, keys) == keys else None  # another model may lie there by now
+        return None
+
+    def corpus(self) -> Corpus:
+        """From the token cache, with no need for the text."""
+        return mirror.fetch(self.corpus_handle(), mirror.shared_cache(self.config))
+
+    def corpus_handle(self) -> Corpus:
+        """Describes the corpus, and touches no file."""
+        return Corpus.from_record(self.corpus_record, Path())
+
+
+def keep_source(name: str, tensors: Iterable[str] | None = None) -> KeptSource:
+    """From the source itself."""
+    source, digest = Source(name), None
+    with suppress(ConfigError):  # it need not have a tokenizer
+        digest = load_tokenizer(source.name).digest
+    return KeptSource.of(source, digest, tensors)
+
+
+def fork_point(fork_from: str) -> tuple[Place, str | int | None]:
+    """The parent's folder, and the checkpoint that `run.fork_from` names in it, if any."""
+    place = Place(fork_from)
+    named = place.parent.name == "checkpoints" and re.fullmatch(r"best|step-([0-9]{1,18})", place.name)
+    return (place.parent.parent, int(named[1]) if named[1] else "best") if named else (place, None)
+
+
+def read_run(location: str | Path | Place, key: str = "run.dir") -> SavedRun:
+    """`key` is what the user called the location, for messages."""
+    check_location(key, str(location))
+    folder = Place(location)
+    folder.check_reachable(key)
+    if (saved := find_run(folder)) is None:
+        if (folder / SWEEP).exists():
+            raise ConfigError(f"{key}={folder} is a sweep. Name the folder of one of its trials.")
+        raise ConfigError(f"{key}={folder} is not a run: it has no {RECORD}.")
+    return saved
+
+
+def find_run(folder: Place) -> SavedRun | None:
+    try:
+        record = read_stored(folder / RECORD, "run")
+        config = Config.from_stored(_moved(record["config"], folder))
+        if not re.fullmatch(r"\w+", record["id"]):  # it names local folders
+            raise ValueError("its id is not a word")
+        return SavedRun(config, folder, record["id"], dict(record["corpus"]), list(record["earlier"]))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {folder / RECORD}: {cause(error)}.") from error
+    except ConfigError as error:
+        raise ConfigError(f"{folder} cannot be opened: {error}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"{folder / RECORD} is damaged, or is not raymoe's ({error}).") from error
+
+
+def _moved(values: dict[str, Any], folder: Place) -> dict[str, Any]:
+    """A sweep's trials share a cache beside them, which moves when the sweep does."""
+    was, cache = Place(values["run.dir"]), values["data.cache"]
+    if was != folder and cache == str(was.parent / "tokens") and (folder.parent / SWEEP).exists():
+        cache = str(folder.parent / "tokens")
+    return values | {"run.dir": str(folder), "data.cache": cache}

@@ -1,0 +1,133 @@
+"""The checkpoints of a run as folders: naming, committing, checking and pruning them. It needs no torch.
+
+An object store has no rename, so the manifest is the commit: it is written last, and removed first.
+"""
+
+import dataclasses
+import itertools
+import re
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raymoe.config import CheckpointConfig, ConfigError
+from raymoe.migrations import read_stored, write_stored
+from raymoe.storage import BLOCK, Place, cause
+
+MANIFEST, INDEX = "manifest.json", "index.json"
+TORCH_INDEX = ".metadata"  # for `dcp.load`. It is a pickle of torch's private classes, which may change
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """What decides whether a checkpoint stays."""
+
+    step: int
+    scheduled: bool = True  # false if it was saved only for being the best so far
+    val_loss: float | None = None
+    val_sequences: int | None = None  # eval.sequences
+    healthy: int = 0  # the newest checkpoint whose weights are known to train. A run that diverges goes back to it
+
+
+def best(labels: Iterable[Label]) -> Label | None:
+    """The first with the lowest loss, of those that were measured on the same rows as the newest."""
+    measured = sorted((label for label in labels if label.val_loss is not None), key=lambda label: label.step)
+    rivals = [label for label in measured if label.val_sequences == measured[-1].val_sequences]
+    return min(rivals, key=lambda label: label.val_loss or 0.0, default=None)
+
+
+def to_keep(labels: list[Label], config: CheckpointConfig) -> list[Label]:
+    """Of labels in the order of their steps."""
+    scheduled = [label for label in labels if label.scheduled]
+    kept = {*scheduled[-(config.resolved().keep or 0) :], labels[-1]}
+    if config.keep_best:
+        measures = {label.val_sequences for label in labels}
+        kept.update(filter(None, (best(each for each in labels if each.val_sequences == rows) for rows in measures)))
+    return [label for label in labels if label in kept or label.step == labels[-1].healthy]
+
+
+def checksum(file: Place) -> int:
+    crc = 0
+    with file.reading() as stream:
+        while block := stream.read(BLOCK if file.remote else 2**22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+class CheckpointStore:
+    def __init__(self, run_dir: Place | Path) -> None:
+        self.root = Place(run_dir) / "checkpoints"
+        self.aside = Place(run_dir) / "set-aside"
+        self.none_healthy = self.aside / "none-healthy"  # marks a run that has set all aside, until it starts again
+
+    def folder(self, step: int) -> Place:
+        return self.root / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Of all the folders, committed or not. Newest first."""
+        names = (re.fullmatch(r"step-([0-9]{8,})", folder.name) for folder in self.root.children())
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def is_committed(self, step: int) -> bool:
+        return (self.folder(step) / MANIFEST).exists()
+
+    def manifest(self, step: int) -> dict[str, Any]:
+        manifest = read_stored(self.folder(step) / MANIFEST, "checkpoint")
+        if manifest["progress"]["step"] != step:
+            raise ValueError(f"{MANIFEST} is of another step")
+        if not all(re.fullmatch(r"\.?\w[\w.]*", name) for name in manifest["files"]):
+            raise ValueError(f"{MANIFEST} names a file outside its folder")
+        return manifest
+
+    def labels(self) -> list[Label]:
+        """Of the checkpoints whose manifest is whole, oldest first. Refuses a newer format."""
+        labels = []
+        for step in reversed(self.steps()):
+            if self.damage(step, slice(0)) is None:
+                with suppress(FileNotFoundError):  # a live run has just pruned it
+                    labels.append(Label(step, **self.manifest(step)["label"]))
+        return labels
+
+    def damage(self, step: int, share: slice = slice(None)) -> str | None:
+        """What is wrong with a checkpoint, if anything. Workers can each check a `share` of its files."""
+        name = MANIFEST
+        try:
+            for name, expected in sorted(self.manifest(step)["files"].items())[share]:
+                if checksum(self.folder(step) / name) != expected:
+                    return f"{name} was cut or altered"
+        except ConfigError:
+            raise
+        except FileNotFoundError:
+            return f"{name} is missing" + (", as when a save is cut short" if name == MANIFEST else "")
+        except (ValueError, KeyError) as error:
+            return f"its manifest cannot be used: {error}"
+        except OSError as error:  # which says nothing of the checkpoint, so it is no reason to go back to an older one
+            raise ConfigError(f"Cannot read the checkpoint {self.folder(step)}: {cause(error)}.") from error
+        return None
+
+    def commit(self, label: Label, progress: dict[str, int], files: dict[str, int]) -> None:
+        """Makes a checkpoint of the files in its folder, given with their checksums."""
+        folder = self.folder(label.step)
+        if missing := files.keys() - {file.name for file in folder.children()}:
+            raise FileNotFoundError(f"{min(missing)} went to a disk that the first worker does not see")
+        described = {name: value for name, value in vars(label).items() if name != "step"}
+        write_stored(folder / MANIFEST, "checkpoint", {"progress": progress, "label": described, "files": files})
+
+    def remove(self, step: int) -> None:
+        for name in MANIFEST, INDEX, TORCH_INDEX:
+            (self.folder(step) / name).remove()
+        self.folder(step).remove()
+
+    def is_cut_short(self, step: int) -> bool:
+        """Whether it never held all of its tensors. The indexes are written after them, and the manifest last."""
+        return not {file.name for file in self.folder(step).children()} & {MANIFEST, INDEX, TORCH_INDEX}
+
+    def set_aside(self, step: int) -> Place:
+        """Moves it to where nothing loads or removes it."""
+        name = self.folder(step).name
+        names = itertools.chain([name], (f"{name}-{again}" for again in itertools.count(2)))
+        target = next(self.aside / name for name in names if not (self.aside / name).exists())
+        self.folder(step).move_to(target)
+        return target

@@ -1,0 +1,65 @@
+"""Compiles exactly what `triton_experts` would launch on a given GPU, with no GPU. For a process of its own."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from raymoe.ops.experts import fused, tiles
+from raymoe.ops.experts.routes import RoutingPlan
+from tests.ops.experts.cases import differentiate
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    hash: str
+    ptx: str
+    shared_bytes: int
+    registers: int  # of the whole program
+    spilled_bytes: int
+
+
+def compile_launches(architecture, dtype, *, tokens=24_576, width=1536, experts=128, hidden=256, top_k=8, offset=0):
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,  # Triton keeps a target and a cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled = []
+
+    def launch(kernel, programs, *arguments, **options):
+        compiled.append(kernel.warmup(*arguments, grid=(programs,), **options))
+
+    with (
+        torch.device("meta"),
+        mock.patch.object(fused, "_launch", launch),
+        mock.patch.object(tiles, "generation", lambda device: architecture // 10),
+    ):
+        inputs = {
+            "x": torch.empty(tokens, width, dtype=dtype),
+            "gates": torch.empty(tokens * top_k),
+            "w_in": torch.empty(experts, 2 * hidden, width, dtype=dtype),
+            "w_out": torch.empty(experts, width, hidden, dtype=dtype),
+        }
+        inputs = {name: t.new_empty(offset + t.numel())[offset:].view_as(t) for name, t in inputs.items()}
+        token, counts = (torch.empty(size, dtype=torch.int64) for size in (tokens * top_k, experts))
+        differentiate(fused.triton_experts, inputs, RoutingPlan(token, counts, top_k), inputs["x"])
+    return [_describe(kernel) for kernel in compiled]
+
+
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    threads = 32 * kernel.metadata.num_warps
+    return Binary(kernel.name, kernel.hash, kernel.asm["ptx"], kernel.metadata.shared, registers * threads, stack)

@@ -1,0 +1,110 @@
+import functools
+import threading
+
+import pytest
+import torch
+
+from raymoe import MoE
+from raymoe.config import ConfigError
+from raymoe.ops import lanes, library
+from raymoe.ops.experts import choose_kernel
+from raymoe.ops.experts.looped import looped_experts, native_experts
+from tests.ops.experts import cases
+from tests.ops.experts.cases import CASES, INPUTS, SPARSE, Case, check_against_reference, differentiate
+
+CPU = torch.device("cpu")
+EVEN = Case(tokens=200, width=40, hidden=24, counts=(150, 0, 140, 145, 151, 3))
+WIDE = Case(tokens=600, width=530, hidden=270, counts=(515, 7))  # several blocks of the C matmul along every axis
+
+
+@pytest.fixture(params=["looped", "native"])
+def kernel(request):
+    if request.param == "native":
+        request.getfixturevalue("compiler")
+    return choose_kernel(request.param, CPU, torch.float32)
+
+
+@pytest.mark.parametrize("case", [*CASES.values(), WIDE], ids=[*CASES, "wide"])
+def test_output_and_gradients_match_the_reference(kernel, case):
+    check_against_reference(kernel, *case.draw(torch.float32))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_sizes_match_the_reference(kernel, seed):
+    torch.manual_seed(seed)
+    width, hidden, *counts = torch.randint(1, 70, (5,)).tolist()
+    check_against_reference(kernel, *Case(70, width, hidden, tuple(counts)).draw(torch.float32))
+
+
+def test_bf16_matches_the_reference():
+    check_against_reference(looped_experts, *EVEN.draw(torch.bfloat16))
+
+
+def test_the_tiles_for_the_other_vector_width_match_the_reference(compiler, monkeypatch):
+    floats = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
+    monkeypatch.setattr(library, "build", functools.partial(library.build, f"{library.FLAGS} -DFLOATS={floats} -O1"))
+    for case in (*CASES.values(), WIDE):
+        check_against_reference(native_experts, *case.draw(torch.float32))
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_one_input_alone_can_need_a_gradient(kernel, name):
+    check_against_reference(kernel, *SPARSE.draw(torch.float32), needs=(name,))
+
+
+def test_operands_need_not_be_contiguous(kernel):
+    inputs, plan, d_y = SPARSE.draw(torch.float32)
+    strided = {name: torch.stack([tensor, tensor], -1)[..., 0] for name, tensor in inputs.items()}
+    check_against_reference(kernel, strided, plan, d_y[0, 0].expand_as(d_y))
+
+
+def test_large_values_saturate_and_nan_spreads(kernel):
+    inputs, plan, d_y = SPARSE.draw(torch.float32)
+    inputs["x"] *= 200
+    check_against_reference(kernel, inputs, plan, d_y)
+    inputs["x"][plan.token[0], 0] = torch.nan
+    assert kernel(plan=plan, **inputs)[plan.token[0]].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "check",
+    [cases.check_unrouted_nan_stays_out, cases.check_saves_only_the_up_projection, cases.check_second_derivatives],
+)
+def test_what_every_kernel_promises(kernel, check):
+    check(kernel)
+
+
+def test_lanes_match_the_reference_repeat_their_bits_and_leave_the_thread_count(kernel, monkeypatch):
+    monkeypatch.setattr(lanes, "LEAST_WORK", 1)
+    torch.set_num_threads(2)
+    inputs, plan, d_y = EVEN.draw(torch.float32)
+    dealt = lanes.deal(EVEN.counts, 1, CPU)
+    assert dealt == [[4, 2, 5, 1], [0, 3]]
+    assert len(set(lanes.run_lanes(lambda _: threading.get_ident(), dealt))) == 2
+    assert (lanes.run_lanes(lambda _: torch.get_num_threads(), dealt), torch.get_num_threads()) == ([1, 1], 2)
+    check_against_reference(kernel, inputs, plan, d_y)
+    first, second = (differentiate(kernel, inputs, plan, d_y) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    with torch.inference_mode():
+        assert torch.equal(kernel(plan=plan, **inputs), first["y"])
+
+
+def test_a_load_that_cannot_be_dealt_evenly_keeps_all_threads_together():
+    torch.set_num_threads(2)
+    assert lanes.deal([900, 50, 50], 2**24, CPU) == [[0, 1, 2]]
+
+
+def test_without_a_compiler_auto_uses_pytorch_and_native_says_why(compiler, monkeypatch):
+    assert choose_kernel("auto", CPU, torch.float32) is native_experts
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(library, "build", library.build.__wrapped__)
+    assert choose_kernel("auto", CPU, torch.float32) is looped_experts
+    with pytest.raises(ConfigError, match="needs a C compiler"):
+        choose_kernel("native", CPU, torch.float32)
+
+
+def test_weights_of_the_wrong_shape_never_reach_the_c_code(compiler):
+    layer = MoE(8, 4, 2, 1)
+    layer.experts.w_in = torch.nn.Parameter(torch.ones(2, 6, 8))
+    with pytest.raises(ValueError, match="fit w_out"):
+        layer(torch.ones(1, 3, 8))

@@ -1,0 +1,236 @@
+"""Runs, tokens and forks in a real S3 server."""
+
+import json
+import os
+import random
+import re
+import select
+import socket
+import socketserver
+import subprocess
+import sys
+import tempfile
+import threading
+from unittest import mock
+from urllib.parse import urlsplit
+
+import pytest
+
+from raymoe.config import ConfigError, TrainingError
+from raymoe.run import lock
+from raymoe.run.folder import open_run
+from raymoe.run.lock import LEASE, locked
+from raymoe.run.saved import read_run
+from raymoe.storage import Place
+from raymoe.train import train
+from raymoe.train.events import Logged
+from raymoe.train.loop import run_worker
+from tests.runs import CPU, small
+from tests.s3 import free_ports, s3  # noqa: F401
+from tests.whole_runs import Crash, assert_same_bits, curve, notices, run, saved_steps, saved_tensors, started_at
+
+# ruff: noqa: F811
+
+
+@pytest.fixture(autouse=True)
+def _own_scratch_and_a_quick_lease(tmp_path, monkeypatch):
+    (tmp_path / "driver").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "driver"))
+    monkeypatch.setattr(lock, "CONTEST_S", 0.01)
+    monkeypatch.setattr(lock, "RENEW_S", 0.1)
+
+
+@pytest.fixture(scope="module")
+def local(text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("local")
+    run(text, folder)
+    return folder
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_place_behaves_alike_on_a_disk_and_in_s3(s3, tmp_path, remote):
+    folder = Place(s3.url() if remote else tmp_path / "place")
+    file, content = folder / "a b" / "é%20+.gz", random.Random(0).randbytes(11 * 2**20)  # more than one part
+    assert (folder.exists(), folder.children(), file.size()) == (False, [], None)
+    with pytest.raises(FileNotFoundError):
+        file.read_bytes()
+    file.write_bytes(b"old")
+    file.write_bytes(content)
+    file.copy_to(folder / "copy")
+    (folder / "empty").write_bytes(b"")
+    assert [(each.name, each.size()) for each in folder.children()] == [
+        ("a b", None),
+        ("copy", len(content)),
+        ("empty", 0),
+    ]
+    assert (folder / "copy").read_bytes() == content
+    for each in (file.parent, folder / "empty", folder / "absent"):
+        each.remove()
+    assert folder.children() == [folder / "copy"]
+
+
+def test_a_broken_run_resumes_on_a_new_driver_bit_for_bit(s3, text, local, tmp_path, monkeypatch):
+    url = s3.url()
+    with pytest.raises(Crash):
+        run(text, url, crash_at=9)
+    (Place(url) / "checkpoints/step-00000008/__0_0.distcp").write_bytes(b"damaged")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with mock.patch("raymoe.data.prepare.write_chunks", side_effect=AssertionError("it tokenised again")):
+        events = run(text, url.upper()[:2] + url[2:] + "/")
+    assert (started_at(events), "step-00000008 is damaged" in notices(events)) == (5, True)
+    assert curve(url) == curve(local)
+    assert saved_steps(url) == saved_steps(local)
+    for file in (Place(url) / "checkpoints/step-00000010").children():
+        file.copy_to(Place(tmp_path) / "checkpoints/step-00000010" / file.name)
+    assert_same_bits(saved_tensors(tmp_path, 10), saved_tensors(local, 10))
+    assert read_run(url).finished and not (Place(url) / LEASE).exists()
+
+
+def work_on_another_node(opened, environment, scratch):
+    with mock.patch.dict(os.environ, environment), mock.patch.object(tempfile, "tempdir", str(scratch)):
+        run_worker(opened, CPU, lambda event: None)
+
+
+def test_workers_need_neither_the_drivers_disk_nor_the_parents(s3, workers, text, local, tmp_path):
+    url, cache = s3.url(), s3.url()
+    keys = read_run(local).config.flat() | {"run.dir": url, "data.cache": cache, "train.profile_step": 9}
+    keys |= {"run.fork_from": str(local / "checkpoints/step-4"), "cluster.workers": 2, "parallel.expert": 2}
+    with open_run(small(keys)) as opened:
+        (tmp_path / "driver").rename(tmp_path / "out of sight")
+        workers(2).run(work_on_another_node, opened, s3.environment, tmp_path)
+    assert curve(url) == [pytest.approx(record, rel=1e-8) for record in curve(local)[4:]]
+    assert len(list(tmp_path.glob("raymoe-*/tokens/*/tokens.bin"))) == 1
+    assert not (Place(url) / "tokens").exists()
+    assert [json.loads(trace.read_bytes())["traceEvents"] != [] for trace in (Place(url) / "traces").children()] == [
+        True
+    ] * 2
+
+    (tmp_path / "driver").mkdir()
+    run(text, tmp_path / "back", {"run.fork_from": f"{url}/checkpoints/step-8"})
+    assert curve(tmp_path / "back") == [pytest.approx(record, rel=1e-8) for record in curve(local)[8:]]
+
+
+def test_a_new_run_on_another_machine_finds_its_tokens_in_a_shared_cache(s3, text, tmp_path, monkeypatch):
+    keys = {"data.path": str(text), "data.cache": s3.url()}
+    with open_run(small(keys, {"run.dir": str(tmp_path / "first")})) as first:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with (
+        mock.patch("raymoe.data.prepare.write_chunks", side_effect=AssertionError("it tokenised again")),
+        open_run(small(keys, {"run.dir": str(tmp_path / "second")})) as second,
+    ):
+        assert second.corpus.digest == first.corpus.digest and second.corpus.root != first.corpus.root
+
+
+def test_damaged_tokens_are_not_trained_on(s3, text, tmp_path, monkeypatch):
+    with open_run(small({"data.path": str(text), "run.dir": s3.url()})) as opened:
+        tokens = opened.dir / "tokens" / opened.corpus.files()[0]
+        tokens.write_bytes(tokens.read_bytes()[::-1])
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        for _ in range(2):
+            with pytest.raises(ConfigError, match=r"tokens in s3://.* are damaged"):
+                run_worker(opened, CPU, print)
+
+
+def test_a_run_in_use_is_refused_until_its_driver_is_killed(s3, text, monkeypatch):
+    url = s3.url()
+    script = (
+        "import sys; from raymoe.storage import Place; from raymoe.train import lock; lock.RENEW_S = 0.1\n"
+        "with lock.locked(Place(sys.argv[1])): print('held', flush=True); sys.stdin.read()"
+    )
+    monkeypatch.setattr(lock, "EXPIRE_S", 10_000)
+    with subprocess.Popen([sys.executable, "-c", script, url], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"held\n"
+        with pytest.raises(ConfigError, match=rf"in use by another run \(pid {holder.pid} on "):
+            run(text, url)
+        holder.kill()
+    assert [each.name for each in Place(url).children()] == [LEASE]
+    with locked(Place(url)) as held:
+        held.check()
+
+
+def test_a_silent_lease_of_another_machine_expires(s3, monkeypatch):
+    folder = Place(s3.url())
+    (folder / LEASE).write_bytes(json.dumps({"format": 1, "token": "x", "host": "other", "pid": os.getpid()}).encode())
+    monkeypatch.setattr(lock, "EXPIRE_S", 0.3)
+    with locked(folder) as held:
+        assert json.loads((folder / LEASE).read_bytes())["token"] == held.token
+
+
+def test_a_run_that_has_lost_its_lease_saves_nothing_more(s3, text, monkeypatch):
+    folder, usurper = Place(s3.url()), json.dumps({"format": 1, "token": "another"}).encode()
+    monkeypatch.setattr(lock, "RENEW_S", 1000)
+
+    def usurp(event):
+        if isinstance(event, Logged) and event.record["step"] == 3:
+            (folder / LEASE).write_bytes(usurper)
+
+    keys = {"data.path": str(text), "run.dir": str(folder), "checkpoint.every": 2, "checkpoint.background": False}
+    with pytest.raises(TrainingError, match="taken over"):
+        train(small(keys), usurp)
+    assert saved_steps(folder) == [2]
+    assert (folder / LEASE).read_bytes() == usurper
+
+
+@pytest.mark.parametrize("key", ["run.dir", "data.cache", "run.fork_from"])
+@pytest.mark.parametrize("fault", ["bucket", "wrong key", "no keys"])
+def test_a_store_that_refuses_is_a_clear_error(s3, text, tmp_path, monkeypatch, key, fault):
+    url, message = ("s3://absent/a", "no bucket absent") if fault == "bucket" else (s3.url(), "AWS_SECRET_ACCESS_KEY")
+    if fault == "wrong key":
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    elif fault == "no keys":
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(ConfigError, match=f"{key}={url}.*{message}") as refusal:
+        run(text, tmp_path / "run", {key: url})
+    assert "hunter2" not in str(refusal.value)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_dead_endpoint_is_a_clear_error(s3, text, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_ports(1)[0]}")
+    with pytest.raises(ConfigError, match="Check AWS_ENDPOINT_URL"):
+        run(text, s3.url())
+
+
+@pytest.mark.parametrize("key", ["run.dir", "data.cache", "run.fork_from"])
+@pytest.mark.parametrize(
+    "url", ["s3://me:hunter2@runs/a", "s3://me:a/hunter2@runs", "s3://runs/a?k=hunter2", "gs://hunter2", "s3:/hunter2"]
+)
+def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(key, url):
+    with pytest.raises(ConfigError, match=f"{key} must be a path, or a URL of the form") as refusal:
+        small({key: url})
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local):
+    store, url = urlsplit(s3.environment["AWS_ENDPOINT_URL"]), s3.url()
+
+    class NoDeleting(socketserver.BaseRequestHandler):
+        def handle(self):
+            client = self.request
+            with socket.create_connection((store.hostname, store.port)) as server:
+                while content := (sender := select.select([client, server], [], [])[0][0]).recv(2**16):
+                    if re.match(rb"DELETE |POST \S*\?delete", content):
+                        return client.sendall(
+                            b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                        )
+                    (server if sender is client else client).sendall(content)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), NoDeleting) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{proxy.server_address[1]}"):
+                events = run(text, url, {"checkpoint.keep": 1})
+        finally:
+            proxy.shutdown()
+    assert f"Could not remove {url}/checkpoints/step-00000004, so it stays" in notices(events)
+    assert curve(url) == curve(local) and saved_steps(url) == [4, 5, 8, 10]
+
+
+def test_a_damaged_checkpoint_is_set_aside_in_s3_too(s3, text):
+    url, keys = s3.url(), {"train.steps": 2, "checkpoint.every": 1}
+    run(text, url, keys)
+    (Place(url) / "checkpoints/step-00000002/__0_0.distcp").write_bytes(b"misread")
+    assert started_at(run(text, url, keys)) == 1
+    assert (Place(url) / "set-aside/step-00000002/__0_0.distcp").read_bytes() == b"misread"
