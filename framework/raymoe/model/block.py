@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
-from raymoe.autodiff.conditions import stateless
-from raymoe.autodiff.recompute import recompute_grad
+from raymoe.autodiff.recompute import recompute_grad, stateless
 from raymoe.config import ModelConfig
 from raymoe.model.attention import Attention
 from raymoe.model.cache import Cache

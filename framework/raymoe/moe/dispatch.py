@@ -16,8 +16,7 @@ from torch.profiler import record_function
 from raymoe.config import TrainingError
 from raymoe.moe.plan import count
 from raymoe.ops.experts import Kernel
-from raymoe.ops.experts.routes import RoutingPlan
-from raymoe.ops.rows import add_rows_, take_rows
+from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows
 from raymoe.parallel.all_to_all import AllToAll, Parcel
 from raymoe.parallel.meter import Meter
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from raymoe.moe.plan import place_in_group, plan_routes
-from raymoe.ops.rows import add_rows_, take_rows
+from raymoe.ops.experts.routes import add_rows_, take_rows
 
 
 class TruncatingDispatcher:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raymoe.ops.rows import add_rows_, take_rows
+from raymoe.ops.experts.routes import add_rows_, take_rows
 from raymoe.ops.second_order import backward_through
 
 

@@ -45,3 +45,11 @@ def without_routes(x: Tensor, *others: Tensor) -> Tensor:
 def refuse_fp64(x: Tensor, kernel: str) -> None:
     if x.dtype == torch.float64:
         raise ConfigError(f"model.moe.kernel={kernel} has no fp64. Use model.moe.kernel=looped, or a lower precision.")
+
+
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    return x[index] if x.is_cuda else x.index_select(0, index)
+
+
+def add_rows_(y: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    return y.index_put_((index,), rows, accumulate=True) if y.is_cuda else y.index_add_(0, index, rows)
