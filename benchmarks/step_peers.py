@@ -20,7 +20,7 @@ from benchmarks.ours import Stepped, balance_, load
 from benchmarks.timing import CPU
 from benchmarks.workloads import Keys
 from raymoe.config import Config, OptimConfig
-from raymoe.data import Corpus, Rows, training_order
+from raymoe.data import Corpus, make_sampler, training_order
 from raymoe.model.decoder import Decoder
 
 
@@ -218,7 +218,7 @@ def _adamw(parameters: Iterable[Tensor], optim: OptimConfig) -> torch.optim.Adam
 
 def _batches(config: Config, corpus: Corpus) -> Iterator[tuple[Tensor, Tensor]]:
     """This worker's [B, L] inputs and [B * L] targets."""
-    rows = Rows(corpus, split="train", seq_len=config.model.seq_len, packing=True)
+    rows = make_sampler(config, corpus, "train")
     rank = dist.get_rank() if dist.is_initialized() else 0
     for start in count(rank * config.micro_batch, config.train.global_batch):
         batch = rows.take(training_order(len(rows), config.seed, start, config.micro_batch))

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Corpus, Rows, content, prepare, prepare_corpus, progress, tokenize_here
+from raymoe.data import Corpus, Sampler, content, prepare, prepare_corpus, progress, tokenize_here
 from raymoe.data import cache as builder
 from tests.data import samples
 
@@ -59,7 +59,7 @@ def test_a_corpus_opens_from_its_record_and_a_copy_of_its_files(corpus_of, tmp_p
     opened = Corpus.from_record(json.loads(json.dumps(corpus.record())), mirror)
     assert opened == pickle.loads(pickle.dumps(corpus)).at(mirror)
     opened.verify()
-    assert Rows(opened, split="validation", seq_len=4, packing=True).take([0]).inputs.tolist() == [list(b"held")]
+    assert Sampler(opened, split="validation", seq_len=4, packing=True).take([0]).inputs.tolist() == [list(b"held")]
     (mirror / corpus.files()[0]).write_bytes(TEXT.upper())
     with pytest.raises(ConfigError, match=r"tokens\.bin was altered"):
         opened.verify()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Rows, flat, mapped, megatron, prepare_corpus
+from raymoe.data import Sampler, flat, mapped, megatron, prepare_corpus
 from raymoe.run.settle import lacks_tokenizer, settle
 from tests.data import samples
 
@@ -27,13 +27,13 @@ def test_shards_are_read_end_to_end_where_they_lie(tmp_path, cache, monkeypatch,
         shard.astype(dtype).tofile(tmp_path / "set" / f"{number}.BIN")
     corpus = prepare_corpus(DataConfig(path=str(tmp_path / "set"), bin_dtype=dtype, holdout="tail"), cache, vocab=250)
     for split, expected in (("train", IDS[1:176]), ("validation", IDS[181:])):
-        rows = Rows(corpus, split=split, seq_len=7, packing=True)
+        rows = Sampler(corpus, split=split, seq_len=7, packing=True)
         batch = rows.take(np.arange(len(rows)))
         assert batch.targets[~batch.padding].tolist() == expected.tolist()
     assert sorted(file.name for file in cache.glob("*/*")) == ["ends.bin", "manifest.json"]
     (tmp_path / "set" / "2.BIN").unlink()
     with pytest.raises(ConfigError, match=r"2\.BIN is gone.*every worker must see it"):
-        Rows(corpus, split="train", seq_len=7, packing=True)
+        Sampler(corpus, split="train", seq_len=7, packing=True)
 
 
 @pytest.mark.parametrize("packing", [True, False])
@@ -45,7 +45,7 @@ def test_documents_end_at_the_tokenizers_eos(corpus_of, tokenizer_folders, monke
     raw = np.concatenate(samples.cached_documents(text)).astype("<u2").tobytes()
     tokens = corpus_of(raw, "a.bin", bin_dtype="uint16", **keys)
     assert tokens.digest == text.digest
-    ours, theirs = (Rows(each, split="train", seq_len=9, packing=packing).take(range(20)) for each in (tokens, text))
+    ours, theirs = (Sampler(each, split="train", seq_len=9, packing=packing).take(range(20)) for each in (tokens, text))
     np.testing.assert_equal(vars(ours), vars(theirs))
 
 
@@ -116,7 +116,7 @@ def test_megatrons_index_gives_the_type_and_the_ends(tmp_path, cache, capsys, dt
     write_megatron(tmp_path / "set" / "m", [[IDS[:30]], [IDS[30:60]]], dtype)
     corpus = prepare_corpus(DataConfig(path=str(tmp_path / path), packing=False, holdout="tail"), cache)
     assert (corpus.parts[0].manifest.dtype, ends_of(corpus), capsys.readouterr().err) == (dtype, [30, 60], "")
-    batch = Rows(corpus, split="train", seq_len=29, packing=False).take([0, 1])
+    batch = Sampler(corpus, split="train", seq_len=29, packing=False).take([0, 1])
     assert batch.targets[~batch.padding].tolist() == [*IDS[1:30], *IDS[31:54]]
     for keys in ({"data.path": str(tmp_path / path)}, {"data.sources": [{"path": str(tmp_path / path)}]}):
         settled = settle(keys)

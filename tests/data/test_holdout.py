@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from raymoe.config import DataConfig
-from raymoe.data import Rows, holdout, layouts, prepare_corpus
+from raymoe.data import Sampler, holdout, layouts, prepare_corpus
 from tests.data import naive, samples
 from tests.data.test_flat import write_megatron
 from tests.data.test_rows import assert_marked
@@ -25,7 +25,7 @@ def numbered(tmp_path, cache):
 
 def steps(corpus, split, seq_len, packing=True):
     """Each input with its target."""
-    rows = Rows(corpus, split=split, seq_len=seq_len, packing=packing)
+    rows = Sampler(corpus, split=split, seq_len=seq_len, packing=packing)
     batch = rows.take(np.arange(len(rows)))
     return np.column_stack([batch.inputs[~batch.padding], batch.targets[~batch.padding]])
 
@@ -86,11 +86,11 @@ def test_spread_pairs_give_the_rows_that_each_split_would_alone(corpus_of, monke
     corpus = corpus_of(samples.pairs(texts), "a.jsonl", isolate_documents=True, **samples.PAIRS)
     answers = {
         bytes(row).split(b"\n")[0][-1]
-        for row in Rows(corpus, split="validation", seq_len=64, packing=False).take(range(6)).inputs.tolist()
+        for row in Sampler(corpus, split="validation", seq_len=64, packing=False).take(range(6)).inputs.tolist()
     }
     for split in ("train", "validation"):
         own = [(p.encode(), r.encode() + b"\n\n") for p, r in texts if (ord(r[0]) in answers) == (split != "train")]
-        rows = Rows(corpus, split=split, seq_len=16, packing=packing)
+        rows = Sampler(corpus, split=split, seq_len=16, packing=packing)
         assert_marked(rows, naive.marked_rows(own, 16, packing, True), packing)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Rows, chunks, prepare_corpus, records, text, training_order
+from raymoe.data import Sampler, chunks, prepare_corpus, records, text, training_order
 from tests.data import samples
 
 MB = 1 << 20
@@ -85,7 +85,7 @@ def test_reading_keeps_neither_pages_nor_an_index(corpus_of, packing, holdout):
     corpus = corpus_of(b"some words\n\n" * 500_000, isolate_documents=True, holdout=holdout)
     tracemalloc.start()
     try:
-        rows = Rows(corpus, split="train", seq_len=8, packing=packing)
+        rows = Sampler(corpus, split="train", seq_len=8, packing=packing)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -98,9 +98,9 @@ def test_text_needs_numpy_alone(tmp_path):
     script = """if True:
         import sys
         from raymoe.config import DataConfig
-        from raymoe.data import Rows, prepare_corpus
+        from raymoe.data import Sampler, prepare_corpus
         from raymoe.data.tokenizer import load_tokenizer
-        Rows(prepare_corpus(DataConfig(path="text.txt"), "cache"), split="train", seq_len=4, packing=True).take([0])
+        Sampler(prepare_corpus(DataConfig(path="text.txt"), "cache"), split="train", seq_len=4, packing=True).take([0])
         load_tokenizer(None).save("saved")
         load_tokenizer("saved")
         sys.exit(", ".join({"torch", "pyarrow", "tokenizers", "huggingface_hub"} & set(sys.modules)) or 0)"""

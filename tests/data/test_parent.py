@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Corpus, Rows, Stored, prepare_corpus
+from raymoe.data import Corpus, Sampler, Stored, prepare_corpus
 from tests.data import samples
 
 
@@ -36,7 +36,7 @@ def numbers(run):
     """Those that are trained on, and those that are validated on."""
     found = []
     for split in ("train", "validation"):
-        rows = Rows(
+        rows = Sampler(
             run.corpus, split=split, seq_len=8000 if run.corpus.parts[0].manifest.documents < 9 else 16, packing=False
         )
         batch = rows.take(np.arange(len(rows)))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Rows, prepare_corpus
+from raymoe.data import Sampler, prepare_corpus
 from raymoe.data.sources import find_files
 from tests.data import samples
 
@@ -220,7 +220,7 @@ def test_a_validation_split_is_all_that_is_held_out_of_its_source(tmp_path):
     sources = [{"path": "ids", "bin_dtype": "uint8"}, {"path": "b.txt"}]
     corpus = prepare_corpus(DataConfig(sources=sources, tokenizer="bytes"), Path("cache"), training=True)
     for split, expected in (("train", b"t" * 40 + b"b" * 35), ("validation", b"vvbbb")):
-        rows = Rows(corpus, split=split, seq_len=5, packing=True)
+        rows = Sampler(corpus, split=split, seq_len=5, packing=True)
         batch = rows.take(range(len(rows)))
         assert bytes(batch.targets[~batch.padding].tolist()) == expected
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from raymoe.config import Config, ConfigError
-from raymoe.data import Rows
+from raymoe.data import Sampler
 from raymoe.run.folder import open_run
 from raymoe.run.saved import read_run
 from tests.data import samples
@@ -37,7 +37,7 @@ def opened(**keys):
 
 
 def trained_on(corpus):
-    rows = Rows(corpus, split="train", seq_len=8, packing=True)
+    rows = Sampler(corpus, split="train", seq_len=8, packing=True)
     return bytes(rows.take(np.arange(len(rows))).inputs.ravel().tolist())
 
 

@@ -4,14 +4,15 @@ from raymoe.data.chunks import Spread, tokenize_here
 from raymoe.data.corpus import Corpus
 from raymoe.data.order import training_order, validation_order
 from raymoe.data.prepare import Stored, prepare_corpus
-from raymoe.data.rows import Batch, Rows
+from raymoe.data.sampler import Batch, Sampler, make_sampler
 
 __all__ = [
     "Batch",
     "Corpus",
-    "Rows",
+    "Sampler",
     "Spread",
     "Stored",
+    "make_sampler",
     "prepare_corpus",
     "tokenize_here",
     "training_order",

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from raymoe.config import Config, ConfigError
-from raymoe.data import Corpus, Rows
+from raymoe.data import Corpus, Sampler, make_sampler
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.held_out import PATHS, READING, other_path, other_text, own_text
 from raymoe.model.decoder import Decoder
@@ -41,10 +41,9 @@ class TrainedModel:
     def tokenizer(self) -> Tokenizer:
         return tokenizer_of(self.saved, self.config.data.tokenizer, self.config.data.special_tokens)
 
-    def held_out(self, corpus: Corpus | None = None) -> Rows:
-        seq_len, packing = self.config.model.seq_len, self.config.data.packing
+    def held_out(self, corpus: Corpus | None = None) -> Sampler:
         corpus = corpus or self.other or own_text(self.saved, self.config)
-        return Rows(corpus, split="validation", seq_len=seq_len, packing=packing)
+        return make_sampler(self.config, corpus, "validation")
 
     def evaluate(self, corpus: Corpus | None = None) -> passes.Evaluation:
         """The loss as training measures `val_loss`, on the held-out text of `corpus`, the changes or the run."""

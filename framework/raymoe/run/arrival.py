@@ -3,7 +3,7 @@
 import socket
 
 from raymoe.config import ConfigError
-from raymoe.data import Corpus, Rows
+from raymoe.data import Corpus, make_sampler
 from raymoe.run import mirror
 from raymoe.run.folder import Run
 from raymoe.run.saved import find_run
@@ -25,7 +25,7 @@ def arrive(run: Run, rank: int) -> Corpus:
     try:
         corpus = mirror.fetch(run.corpus, cache, checked=True)
         for split in ("train", "validation"):  # which opens the `.bin` sources too
-            Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
+            make_sampler(config, corpus, split)
     except ConfigError as error:
         advice = "" if cache.remote else " Put data.cache on a disk that all nodes share, or make it an s3:// URL."
         raise ConfigError(f"{who} does not see the data. {error}{advice}") from error

@@ -10,7 +10,7 @@ from typing import Any
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import AUTO
 from raymoe.config.yaml import to_yaml
-from raymoe.data import Corpus, Rows, Spread, Stored
+from raymoe.data import Corpus, Spread, Stored, make_sampler
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import read_stored, write_stored
 from raymoe.pretrained.kept import KeptSource
@@ -182,7 +182,7 @@ def _corpus(
 ) -> Corpus:
     def check(corpus: Corpus) -> None:
         for split in ("train", "validation"):
-            Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
+            make_sampler(config, corpus, split)
 
     runs = begun, origin.parent if origin else None
     stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)

@@ -10,7 +10,7 @@ from raymoe.config import Config, ConfigError
 from raymoe.data import Corpus, Spread, Stored, prepare_corpus
 from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
-from raymoe.data.rows import tell_of_long_pairs
+from raymoe.data.sampler import tell_of_long_pairs
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.storage import Place, cause, node_scratch
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from raymoe.data import Batch, Rows, validation_order
+from raymoe.data import Batch, Sampler, validation_order
 from raymoe.model.decoder import Decoder, Output
 from raymoe.parallel.mesh import Layout
 
@@ -36,7 +36,9 @@ def forward(model: Decoder, batch: Batch, step: int | None, precision: str, devi
         return model(inputs, pads, targets, step, documents=documents, unscored=unscored)
 
 
-def validation_batches(rows: Rows, sequences: int | None, size: int, layout: Layout | None = None) -> Iterable[Batch]:
+def validation_batches(
+    rows: Sampler, sequences: int | None, size: int, layout: Layout | None = None
+) -> Iterable[Batch]:
     """This worker's share. Rows of padding keep a worker that has run out in step with the rest."""
     rank, workers = (layout.rank, layout.workers) if layout else (0, 1)
     order = validation_order(len(rows), sequences)

@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 from raymoe.config import Config, TrainingError
 from raymoe.config.seeds import derive_seed
-from raymoe.data import Batch, Corpus, Rows
+from raymoe.data import Batch, Corpus, make_sampler
 from raymoe.model.decoder import Decoder, Output
 from raymoe.moe.experts import Experts
 from raymoe.moe.layer import MoE
@@ -51,9 +51,7 @@ class Trainer:
         self.layout = layout or Layout(config.parallel.expert, timeout=timedelta(seconds=config.cluster.timeout_s))
         self.precision = passes.chosen_precision(config.train.precision, device)
         splits: tuple[Literal["train", "validation"], ...] = "train", "validation"
-        self.train_rows, self.validation_rows = (
-            Rows(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing) for split in splits
-        )
+        self.train_rows, self.validation_rows = (make_sampler(config, corpus, split) for split in splits)
         master = torch.float64 if self.precision == "fp64" else torch.float32
         self.model: Decoder = build_model(config, self.layout, device, master, pretrained)
         self.optimizer = AdamW(self.model, config.optim)

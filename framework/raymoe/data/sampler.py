@@ -1,12 +1,12 @@
 """Cuts one split of a corpus into rows, and reads them as batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from raymoe.config import ConfigError
+from raymoe.config import Config, ConfigError
 from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part
 from raymoe.data.holdout import HELD_OUT, held_out, tail_start
 from raymoe.data.layouts import Documents, Pairs, Windows, locate, prompt_kept
@@ -26,6 +26,7 @@ class Batch:
     padding: np.ndarray  # [rows, seq_len] bool, true at pads
     documents: np.ndarray | None = None  # [rows, seq_len] int64: an input attends only to those of its own number
     unscored: np.ndarray | None = None  # [rows, seq_len] bool, true where the target is not learned, as in a prompt
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # [rows, ...] each: a user's dataset's other fields
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -34,7 +35,7 @@ class Batch:
         return int(real.sum()), int((real if self.unscored is None else real & ~self.unscored).sum())
 
 
-class Rows:
+class Sampler:
     """The rows of the training or the validation split, one source after another."""
 
     def __init__(self, corpus: Corpus, *, split: Split, seq_len: int, packing: bool) -> None:
@@ -78,6 +79,10 @@ class Rows:
                     unscored[real] |= numbers[1:] != numbers[:-1]
         marked = self._isolate or any(source.part.has_pairs for source in self._sources)
         return Batch(inputs, targets, padding, documents if self._isolate else None, unscored if marked else None)
+
+
+def make_sampler(config: Config, corpus: Corpus, split: Split) -> Sampler:
+    return Sampler(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
 
 
 def tell_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
