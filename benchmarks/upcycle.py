@@ -16,8 +16,8 @@ from raymoe.data import Batch, validation_order
 from raymoe.data.tokenizer import load_tokenizer
 from raymoe.inference import load_model
 from raymoe.parallel.mesh import Layout
+from raymoe.run.derived_keys import derive_keys
 from raymoe.run.saved import read_run
-from raymoe.run.settle import settle
 from raymoe.train.build import build_model
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
@@ -42,7 +42,7 @@ def run(options: Options) -> Result:
     text = options.data or (random_text(options.scratch, megabytes=1) if options.quick else None)
     run_dir, exported = options.scratch / "run", options.scratch / "exported"
     keys: Keys = {"model.init_from": source, **KEYS, "train.steps": 2 if options.quick else options.steps or 10}
-    config = Config.from_flat(settle(keys))
+    config = Config.from_flat(derive_keys(keys))
     prompt = torch.tensor([load_tokenizer(source).encode(PROMPT)])
 
     dense = _published(source)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe.train import train
 from raymoe.train.events import Logged, Notice, Started
 from tests.runs import small
@@ -33,7 +33,7 @@ def run(text, folder, changes=(), crash_at=None):
 
 
 def curve(folder):
-    lines = (Place(folder) / "metrics.jsonl").read_bytes().splitlines()
+    lines = (StoragePath(folder) / "metrics.jsonl").read_bytes().splitlines()
     return [{name: value for name, value in json.loads(line).items() if name in RESULT} for line in lines]
 
 
@@ -60,7 +60,7 @@ def checkpoint(folder, step):
 
 
 def saved_steps(folder):
-    return [int(each.name.removeprefix("step-")) for each in (Place(folder) / "checkpoints").children()]
+    return [int(each.name.removeprefix("step-")) for each in (StoragePath(folder) / "checkpoints").children()]
 
 
 def saved_tensors(folder, step):

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from raymoe.config import ConfigError
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 
 Kind = Literal["run", "source", "checkpoint", "index", "tokens", "sweep", "lease", "turn", "wandb"]
 Content = dict[str, Any]
-Migration = Callable[[Content, Place], Content]
+Migration = Callable[[Content, StoragePath], Content]
 
 
-def read_stored(file: Place, kind: Kind) -> Content:
+def read_stored(file: StoragePath, kind: Kind) -> Content:
     """In the newest version. Raises ConfigError if the file is too new, and OSError or ValueError if it is damaged."""
     content = json.loads(file.read_bytes())
     if not isinstance(content, dict) or type(version := content.get("format")) is not int or version < 1:
@@ -44,7 +44,7 @@ def encode_stored(kind: Kind, content: Content) -> bytes:
     return json.dumps(content, indent=None if kind == "index" else 2).encode() + b"\n"
 
 
-def write_stored(file: Place, kind: Kind, content: Content) -> None:
+def write_stored(file: StoragePath, kind: Kind, content: Content) -> None:
     file.write_bytes(encode_stored(kind, content))
 
 
@@ -52,7 +52,7 @@ def newest(kind: Kind) -> int:
     return len(_MIGRATIONS[kind]) + 1
 
 
-def read_index(file: Place) -> Content:
+def read_index(file: StoragePath) -> Content:
     """A checkpoint's index of tensors, which format 1 kept only in torch's pickle beside it."""
     return read_stored(file, "index") if file.exists() else _index_of_1(file.parent / ".metadata")
 
@@ -68,7 +68,7 @@ _RULES_OF_1 |= {"data.too_long": "split"}
 _DEFAULTS_OF_1 = {"optim.lr": 3e-3, "optim.weight_decay": 0.1, "model.moe.balance_weight": 0.01}
 
 
-def _run_1_to_2(run: Content, file: Place) -> Content:
+def _run_1_to_2(run: Content, file: StoragePath) -> Content:
     return run | {"config": run["config"] | _RULES_OF_1, "earlier": [], "corpus": _corpus_1_to_2(run["corpus"])}
 
 
@@ -92,11 +92,11 @@ def _corpus_1_to_2(corpus: Content) -> Content:
     }
 
 
-def _tokens_1_to_2(manifest: Content, file: Place) -> Content:
+def _tokens_1_to_2(manifest: Content, file: StoragePath) -> Content:
     return manifest | {"reader": 1}
 
 
-def _checkpoint_1_to_2(manifest: Content, file: Place) -> Content:
+def _checkpoint_1_to_2(manifest: Content, file: StoragePath) -> Content:
     """The position in the data followed from the step. No checkpoint was known to be healthy."""
     try:
         batch = json.loads((file.parent.parent.parent / "run.json").read_bytes())["config"]["train.global_batch"]
@@ -107,7 +107,7 @@ def _checkpoint_1_to_2(manifest: Content, file: Place) -> Content:
     return manifest | {"progress": progress | {"position": progress["step"] * batch}, "label": label}
 
 
-def _sweep_1_to_2(sweep: Content, file: Place) -> Content:
+def _sweep_1_to_2(sweep: Content, file: StoragePath) -> Content:
     """Further trials are trained as the earlier ones were. Their own run.json says what `digest` did."""
     trials = [{name: value for name, value in trial.items() if name != "digest"} for trial in sweep["trials"]]
     return {
@@ -117,11 +117,11 @@ def _sweep_1_to_2(sweep: Content, file: Place) -> Content:
     }
 
 
-def _turn_1_to_2(turn: Content, file: Place) -> Content:
+def _turn_1_to_2(turn: Content, file: StoragePath) -> Content:
     return turn | {"token": None}
 
 
-def _index_of_1(file: Place) -> Content:
+def _index_of_1(file: StoragePath) -> Content:
     try:
         metadata = _IndexUnpickler(io.BytesIO(file.read_bytes())).load().state
         shapes = {name: list(each.state["size"]) for name, each in metadata["state_dict_metadata"].items()}

@@ -19,10 +19,10 @@ BLOCK = 2**26
 _S3 = "s3://"
 
 
-class Place:
+class StoragePath:
     """Every failure is an OSError, and a missing file a FileNotFoundError. Writing makes the folders above."""
 
-    def __init__(self, location: "str | Path | Place") -> None:
+    def __init__(self, location: "str | Path | StoragePath") -> None:
         text = str(location)
         check_location("A location", text)
         self.remote = "://" in text
@@ -35,7 +35,7 @@ class Place:
         return _S3 + self._path if self.remote else self._path
 
     def __repr__(self) -> str:
-        return f"Place({str(self)!r})"
+        return f"StoragePath({str(self)!r})"
 
     def __fspath__(self) -> str:
         if self.remote:
@@ -43,12 +43,12 @@ class Place:
         return self._path
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Place) and str(other) == str(self)
+        return isinstance(other, StoragePath) and str(other) == str(self)
 
     def __hash__(self) -> int:
         return hash(str(self))
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> "StoragePath":
         child = copy.copy(self)  # a name that is already in the store needs no check
         child._path = f"{self._path.rstrip('/')}/{name}"
         return child
@@ -58,8 +58,8 @@ class Place:
         return self._path.rpartition("/")[2]
 
     @property
-    def parent(self) -> "Place":
-        return self if self.remote and "/" not in self._path else Place(os.path.dirname(str(self)))
+    def parent(self) -> "StoragePath":
+        return self if self.remote and "/" not in self._path else StoragePath(os.path.dirname(str(self)))
 
     def check_reachable(self, key: str) -> None:
         """Turns a bad endpoint, key or bucket into a quick ConfigError about `key`. Later requests try for longer."""
@@ -73,7 +73,7 @@ class Place:
                 return
         except OSError as error:
             advice = "Check AWS_ENDPOINT_URL and the network." if "NETWORK_CONNECTION" in str(error) else _KEY_ADVICE
-            raise ConfigError(f"{key}={self} cannot be reached: {cause(error)}. {advice}") from error
+            raise ConfigError(f"{key}={self} cannot be reached: {reason(error)}. {advice}") from error
         with suppress(OSError):  # keys that are confined to a folder may not ask about its bucket
             if client.get_file_info(bucket).type == FileType.NotFound:
                 raise ConfigError(f"{key}={self}: there is no bucket {bucket}. Create it, or check AWS_ENDPOINT_URL.")
@@ -87,7 +87,7 @@ class Place:
             return _client().get_file_info(self._path).size
         return os.path.getsize(self) if Path(self).is_file() else None
 
-    def children(self) -> list["Place"]:
+    def children(self) -> list["StoragePath"]:
         """Sorted by name. A folder that does not exist has none."""
         if self.remote:
             from pyarrow.fs import FileSelector
@@ -132,13 +132,13 @@ class Place:
         with self.writing() as stream:
             stream.write(content)
 
-    def copy_to(self, target: "Place") -> None:
+    def copy_to(self, target: "StoragePath") -> None:
         with self.reading() as source, target.writing() as stream:
             while block := source.read(BLOCK):
                 stream.flush()  # S3 would queue blocks without limit
                 stream.write(block)
 
-    def move_to(self, target: "Place") -> None:
+    def move_to(self, target: "StoragePath") -> None:
         """Moves a folder of files within its file system or store. In S3 that takes a copy."""
         if self.remote:
             for file in self.children():
@@ -160,7 +160,7 @@ class Place:
 _KEY_ADVICE = "Check that AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION are set, and right for this bucket."
 
 
-def cause(error: BaseException) -> str:
+def reason(error: BaseException) -> str:
     """The reason alone, to go inside a sentence that names the place."""
     return (getattr(error, "strerror", None) or str(error)).rstrip(". ")
 

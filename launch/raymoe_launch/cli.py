@@ -90,7 +90,7 @@ def _run_with(name: str, options: argparse.Namespace) -> None:
         return plan.run(overrides, options.config_dir, options.config_name)
     config = compose(overrides, options.config_dir, options.config_name)
     if options.cfg:
-        print(to_yaml(importlib.import_module("raymoe.run.defaults").preview(config)), end="")
+        print(to_yaml(importlib.import_module("raymoe.run.keys").preview(config)), end="")
     else:
         importlib.import_module(f"raymoe_launch.{name}").run(config)
 

@@ -20,7 +20,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Section, unknown_key, value_types
 from raymoe.config.run import FINETUNE
-from raymoe.run.settle import settle
+from raymoe.run.derived_keys import derive_keys
 from raymoe_launch.overrides import KEYS, SECTIONS, checked, require_optuna, typed
 from raymoe_launch.yaml_files import read_by_us, read_yaml
 
@@ -88,7 +88,7 @@ class Composer:
     def config(self, tree: DictConfig) -> Config:
         lines: Any = OmegaConf.to_container(tree.hydra.overrides.task)  # unresolved
         named = {line.partition("=")[0].lstrip("+") for line in lines}
-        return Config.from_flat(settle(flat_values(tree), named | self._from_file(lines).keys()))
+        return Config.from_flat(derive_keys(flat_values(tree), named | self._from_file(lines).keys()))
 
 
 def flat_values(tree: DictConfig, complete: bool = True) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import Section, key
 from raymoe.data.tokenizer import Tokenizer
+from raymoe.run.derived_keys import lacks_tokenizer, tokenizer_of
 from raymoe.run.saved import SavedRun
-from raymoe.run.settle import lacks_tokenizer, tokenizer_of
 
 if TYPE_CHECKING:
     from raymoe.inference import TrainedModel

@@ -13,10 +13,10 @@ from typing import Any
 from raymoe.cluster import Cluster, Interrupted
 from raymoe.config import ClusterConfig, Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.saving import check_location
-from raymoe.run.changes import find_default
 from raymoe.run.folder import Run
+from raymoe.run.keys import find_default_folder
 from raymoe.run.lock import locked
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe.train.events import Event, Logged, Report
 from raymoe_launch.search import Search, swept_values
 from raymoe_launch.sweep_folder import SweepFolder, Trial, read_sweep
@@ -44,21 +44,21 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
         sweep.run()
 
 
-def sweep_place(search: Search) -> Place:
+def sweep_place(search: Search) -> StoragePath:
     """By default it follows from which keys are swept, and not from their values, so that a grid can grow."""
     given = search.values["run.dir"]
     check_location("run.dir", given)
     if given == "":
         raise ConfigError("run.dir is empty. Give it a value, or leave the key out.")
 
-    def named(name: str) -> Place:
+    def named(name: str) -> StoragePath:
         identity = " ".join([search.sweeper, *search.keys, name])
-        return Place(f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
+        return StoragePath(f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
 
-    def stored(place: Place) -> Mapping[str, Any] | None:
+    def stored(place: StoragePath) -> Mapping[str, Any] | None:
         return sweep[0] if (sweep := read_sweep(place)) else None
 
-    return Place(given) if given else find_default(search.fixed, named, stored)
+    return StoragePath(given) if given else find_default_folder(search.fixed, named, stored)
 
 
 class Sweep:

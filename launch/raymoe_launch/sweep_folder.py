@@ -14,12 +14,11 @@ from typing import Any
 from raymoe.config import Config, ConfigError, TrainingError
 from raymoe.config.keys import AUTO
 from raymoe.migrations import read_stored, write_stored
-from raymoe.run.changes import absolute, changes, decides_result
-from raymoe.run.defaults import filled, resolve
 from raymoe.run.folder import check_finished
+from raymoe.run.keys import changed_keys, decides_result, fill_auto, resolve_auto, with_absolute_paths
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import SWEEP, SavedRun, find_run
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe_launch.search import spelled
 
 ConfigOf = Callable[[Mapping[str, str]], Config]  # what this command makes of a trial's overrides
@@ -70,7 +69,7 @@ class SweepFolder:
                 except ConfigError:
                     continue
                 step = saved.reached
-                check_finished(saved, step, resolve(config, saved, step))
+                check_finished(saved, step, resolve_auto(config, saved, step))
 
     def claim(self, overrides: dict[str, str], config: Config | None) -> Trial:
         """The trial with these overrides. One with the same config is the same, as when `k=1` has become `k=1,2`."""
@@ -91,7 +90,7 @@ class SweepFolder:
 
     def for_trial(self, trial: Trial, config: Config) -> Config:
         """A new trial takes for `auto` what the sweep's others took. One that has begun has values of its own."""
-        return config if trial.folder in self._earlier else filled(config, self._auto)
+        return config if trial.folder in self._earlier else fill_auto(config, self._auto)
 
     def mark_differences(self, config_of: ConfigOf) -> None:
         """So that the table shows no earlier command's trial as if this one's keys had trained it."""
@@ -104,7 +103,7 @@ class SweepFolder:
                 trial.differs = {name: spelled(stored[name]) for name in shown if name != "train.steps"}
 
     def _resolved(self, config: Config) -> Config:
-        return resolve(Config.from_stored(absolute(filled(config, self._auto).flat())), None)
+        return resolve_auto(Config.from_stored(with_absolute_paths(fill_auto(config, self._auto).flat())), None)
 
     def _is_trained_with(self, trial: Trial, config: Config, overrides: dict[str, str]) -> bool:
         saved, swept = self._earlier.get(trial.folder), trial.overrides | overrides
@@ -124,14 +123,14 @@ class SweepFolder:
     def check_held(self) -> None:
         """The lock stays with a folder that is moved."""
         with suppress(FileNotFoundError, ValueError):
-            if not self._saved or read_stored(self.place / SWEEP, "sweep")["token"] == self._lock.token:
+            if not self._saved or read_stored(self.place / SWEEP, "sweep")["token"] == self._lock.owner:
                 return
         raise TrainingError(f"run.dir={self.place} was removed, moved or taken over, so this sweep stops.")
 
     def save(self) -> None:
         self.check_held()
         trials = [vars(trial) for trial in _ranked(self._trials.values())]
-        write_stored(self.place / SWEEP, "sweep", {"token": self._lock.token, "auto": self._auto, "trials": trials})
+        write_stored(self.place / SWEEP, "sweep", {"token": self._lock.owner, "auto": self._auto, "trials": trials})
         self._saved = True
 
     def save_table(self) -> None:
@@ -146,12 +145,12 @@ class SweepFolder:
         (self.place / "results.csv").write_bytes(text.getvalue().encode(errors="backslashreplace"))
 
 
-def read_trials(place: Place) -> list[Trial] | None:
+def read_trials(place: StoragePath) -> list[Trial] | None:
     """A sweep's trials as its table shows them, best first, or None if the folder is not a sweep's."""
     return _shown(sweep[1]) if (sweep := read_sweep(place)) else None
 
 
-def read_sweep(place: Place) -> tuple[dict[str, Any], list[Trial]] | None:
+def read_sweep(place: StoragePath) -> tuple[dict[str, Any], list[Trial]] | None:
     """What `auto` stands for in it, and its trials."""
     file = place / SWEEP
     if not file.exists():
@@ -198,7 +197,9 @@ def _shown(trials: Iterable[Trial]) -> list[Trial]:
 def _differences(saved: SavedRun, config: Config) -> list[str]:
     """A key that waits for the data to be read is taken to be the same."""
     values = config.flat()
-    return [name for name in changes(saved.config, config) if name not in Config.auto_keys() or values[name] != AUTO]
+    return [
+        name for name in changed_keys(saved.config, config) if name not in Config.auto_keys() or values[name] != AUTO
+    ]
 
 
 def _no_formula(cell: object) -> object:

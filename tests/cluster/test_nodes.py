@@ -17,7 +17,7 @@ from raymoe.cluster import Cluster, Interrupted, supervisor
 from raymoe.config import ClusterConfig, ConfigError, TrainingError
 from raymoe.run.folder import open_run
 from raymoe.run.saved import read_run
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe.train.events import Notice, Started
 from raymoe.train.loop import run_worker
 from tests.cluster.nodes import Nodes
@@ -236,7 +236,7 @@ def test_the_doctor_passes_a_sound_cluster_and_leaves_nothing(nodes, s3):
     done = launch(nodes, "doctor", "data.path=text", f"run.dir={folder}/a/b", f"data.cache={nodes.shared}/new/cache")
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"^(node-\d) .* 1 core, 0 GPUs +ok +ok +[\d.]+ ms$", done.stdout, re.M) == ["node-1", "node-2"]
-    assert not Place(folder).exists()
+    assert not StoragePath(folder).exists()
     assert not (nodes.shared / "new").exists()
 
 

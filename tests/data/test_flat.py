@@ -7,7 +7,7 @@ import pytest
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import Sampler, flat, mapped, megatron, prepare_corpus
-from raymoe.run.settle import lacks_tokenizer, settle
+from raymoe.run.derived_keys import derive_keys, lacks_tokenizer
 from tests.data import samples
 
 IDS = np.random.default_rng(0).integers(3, 250, 200)
@@ -119,8 +119,8 @@ def test_megatrons_index_gives_the_type_and_the_ends(tmp_path, cache, capsys, dt
     batch = Sampler(corpus, split="train", seq_len=29, packing=False).take([0, 1])
     assert batch.targets[~batch.padding].tolist() == [*IDS[1:30], *IDS[31:54]]
     for keys in ({"data.path": str(tmp_path / path)}, {"data.sources": [{"path": str(tmp_path / path)}]}):
-        settled = settle(keys)
-        assert lacks_tokenizer(DataConfig.from_flat(settled)) and settle(settled) == settled
+        settled = derive_keys(keys)
+        assert lacks_tokenizer(DataConfig.from_flat(settled)) and derive_keys(settled) == settled
 
 
 @pytest.mark.parametrize("at_once", [1, 2, 100])

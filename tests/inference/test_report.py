@@ -17,7 +17,7 @@ from raymoe.inference import load_model
 from raymoe.inference.preferences import count_requests, favourites
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe.train import passes
 from raymoe_launch.report.charts import Line, chart, ticks
 from raymoe_launch.report.digest import CURVES, SAMPLES, Curve, digest
@@ -72,7 +72,7 @@ class Page(HTMLParser):
 def report(capsys, folder, *arguments):
     code, out, err = launch(capsys, "report", f"run.dir={folder}", *arguments)
     assert (code, out) == (0, f"{folder}/report.html\n"), err
-    return Page((Place(folder) / "report.html").read_bytes().decode())
+    return Page((StoragePath(folder) / "report.html").read_bytes().decode())
 
 
 @pytest.fixture(scope="module")
@@ -218,7 +218,7 @@ def test_a_long_run_of_a_large_model_takes_little_memory_and_gives_a_small_page(
 
 
 def test_a_sweeps_page_ranks_its_trials_and_overlays_their_curves(text, tmp_path, capsys):
-    sweep, losses = SweepFolder(RunLock(Place(tmp_path)), {}), {}
+    sweep, losses = SweepFolder(RunLock(StoragePath(tmp_path)), {}), {}
     for rate in (0.0001, 0.02):
         trial = sweep.claim({"optim.lr": str(rate)}, None)
         last = train_run(tmp_path / trial.folder, text, {"optim.lr": rate})

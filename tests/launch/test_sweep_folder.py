@@ -9,7 +9,7 @@ from rich.console import Console
 
 from raymoe.config import ConfigError, TrainingError
 from raymoe.run.lock import RunLock
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe.train import train
 from raymoe_launch.sweep_folder import SweepFolder, folder_name, read_trials
 from raymoe_launch.sweep_terminal import show_ranking
@@ -18,7 +18,7 @@ from tests.whole_runs import snapshot
 
 
 def opened(folder, fixed=()):
-    return SweepFolder(RunLock(Place(folder)), dict(fixed))
+    return SweepFolder(RunLock(StoragePath(folder)), dict(fixed))
 
 
 def finish(folder, overrides, val_loss, config=None):
@@ -61,7 +61,7 @@ def sweep(text, tmp_path):
 
 
 def labels(folder):
-    return sorted(trial.label for trial in read_trials(Place(folder)))
+    return sorted(trial.label for trial in read_trials(StoragePath(folder)))
 
 
 def test_a_trial_keeps_its_folder_when_a_fixed_key_joins_the_grid(sweep, tmp_path):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from raymoe.config import Config
 from raymoe.parallel.mesh import Layout
-from raymoe.run.settle import settle
+from raymoe.run.derived_keys import derive_keys
 from raymoe.train.build import build_model
 
 # No two sizes are equal, so that a transposed or swapped tensor cannot fit.
@@ -60,7 +60,7 @@ def theirs(folder):
 
 
 def configured(folder, keys=()):
-    return Config.from_flat(settle({"model.init_from": str(folder), **dict(keys)}))
+    return Config.from_flat(derive_keys({"model.init_from": str(folder), **dict(keys)}))
 
 
 def ours(folder, keys=()):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from raymoe.config import Config, ConfigError
 from raymoe.pretrained.families import QK_NORMS, read_config
 from raymoe.pretrained.source import Source
-from raymoe.run.settle import check_weights, settle
+from raymoe.run.derived_keys import check_weights, derive_keys
 from raymoe.train.__main__ import parse
 from tests.pretrained.published import configured, edit, publish, word_tokenizer
 
@@ -151,19 +151,19 @@ def test_defaults_give_way_and_training_choices_stay(tmp_path, monkeypatch):
     described(tmp_path, "olmoe")
     monkeypatch.chdir(tmp_path)
     own = {"model.seq_len": 77, "model.moe.capacity_factor": 2.0, "model.moe.z_weight": 0.5, "model.width": 2048}
-    settled = settle(Config().flat() | own | {"model.init_from": "."})
+    settled = derive_keys(Config().flat() | own | {"model.init_from": "."})
     assert own.items() <= settled.items()
     assert (settled["model.moe.top_k"], settled["model.init_from"]) == (8, str(tmp_path))
-    assert settle(settled) == settle(settled, chosen=settled) == settled
+    assert derive_keys(settled) == derive_keys(settled, chosen=settled) == settled
     assert settled == configured(".", own).flat()
     with pytest.raises(ConfigError, match=r"needs model.moe.top_k=8, not 2"):
-        settle({"model.init_from": ".", "model.moe.top_k": 2}, chosen={"model.moe.top_k"})
+        derive_keys({"model.init_from": ".", "model.moe.top_k": 2}, chosen={"model.moe.top_k"})
 
 
 def test_the_dense_preset_keeps_every_block_of_a_source_dense(tmp_path):
     values = Config().flat() | {"model.init_from": described(tmp_path, "llama"), "model.dense_layers": 4}
-    assert settle(values)["model.dense_layers"] == 32
-    assert settle(settle(values, chosen={"model.dense_layers"}))["model.dense_layers"] == 4
+    assert derive_keys(values)["model.dense_layers"] == 32
+    assert derive_keys(derive_keys(values, chosen={"model.dense_layers"}))["model.dense_layers"] == 4
 
 
 def test_the_plain_command_settles_too_and_reads_lists_and_a_router(tmp_path):
@@ -194,12 +194,12 @@ def test_the_tokenizer_is_the_sources_and_must_fit(tmp_path):
 
 def test_the_vocabulary_follows_the_tokenizer_unless_it_is_set(tmp_path):
     keys = {"data.tokenizer": str(word_tokenizer(tmp_path, 290))}
-    assert settle(keys)["model.vocab"] == 290
-    assert settle(keys | {"model.vocab": 320})["model.vocab"] == 320
-    assert settle({}) == {}
+    assert derive_keys(keys)["model.vocab"] == 290
+    assert derive_keys(keys | {"model.vocab": 320})["model.vocab"] == 320
+    assert derive_keys({}) == {}
     for values in keys | {"model.vocab": 289}, keys | {"model.vocab": 256}, {"model.vocab": 255}:
         with pytest.raises(ConfigError, match=r"model.vocab=\d+ is below"):
-            settle(values, chosen=values)
+            derive_keys(values, chosen=values)
 
 
 @pytest.mark.parametrize(
@@ -275,11 +275,11 @@ def test_the_driver_finds_a_hub_id_in_the_cache_and_checks_it_without_torch(shar
     code = (
         "import sys\n"
         "from raymoe.config import Config\n"
-        "from raymoe.run.settle import check_weights, settle\n"
-        "model = Config.from_flat(settle({'model.init_from': 'someone/tiny'})).model\n"
+        "from raymoe.run.derived_keys import check_weights, derive_keys\n"
+        "model = Config.from_flat(derive_keys({'model.init_from': 'someone/tiny'})).model\n"
         "check_weights(model)\n"
         "print(model.init_from, model.moe.experts, 'torch' in sys.modules)\n"
-        "settle({'model.init_from': 'someone/else'})"
+        "derive_keys({'model.init_from': 'someone/else'})"
     )
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env, cwd=tmp_path)

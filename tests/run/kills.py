@@ -42,7 +42,7 @@ def main(text, root):
     for moment in itertools.count():
         if survives(text, folder := root / str(moment), moment):
             break
-        committed = [label.step for label in CheckpointStore(folder).labels()]
+        committed = [label.step for label in CheckpointStore(folder).infos()]
         assert set(committed) <= {record["step"] for record in curve(folder)}, "a checkpoint is ahead of the metrics"
         assert started_at(run(text, folder, KEYS)) == max(committed, default=0)
         assert curve(folder) == curve(root / "whole")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from raymoe.config import ConfigError
-from raymoe.run.changes import barred_in_a_fork, default_name
+from raymoe.run.keys import default_name, incompatible_keys
 from tests.runs import small, write_text
 from tests.whole_runs import (
     Crash,
@@ -109,7 +109,7 @@ def test_a_bad_fork_is_refused_and_leaves_no_folder(text, parent, tmp_path, insi
     ],
 )
 def test_a_fork_may_change_how_weights_train_but_not_what_they_compute(old, new, barred):
-    assert barred_in_a_fork(small(old), small(new)) == barred
+    assert incompatible_keys(small(old), small(new)) == barred
 
 
 def test_forks_of_two_parents_get_two_default_folders(tmp_path, monkeypatch):

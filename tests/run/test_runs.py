@@ -21,8 +21,8 @@ from raymoe.run.checkpoint import Checkpoints
 from raymoe.run.folder import open_run
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
-from raymoe.run.store import CheckpointStore, Label, checksum
-from raymoe.storage import Place
+from raymoe.run.store import CheckpointInfo, CheckpointStore, checksum
+from raymoe.storage import StoragePath
 from raymoe.train.__main__ import parse
 from raymoe.train.events import Logged, Notice
 from raymoe.train.loop import run_worker
@@ -151,7 +151,7 @@ def test_a_full_disk_names_itself_and_spares_the_last_checkpoint(text, copied, r
 def test_a_checkpoint_with_a_file_on_another_disk_is_not_sealed(copied):
     store = CheckpointStore(copied)
     with pytest.raises(FileNotFoundError, match="a disk that the first worker does not see"):
-        store.commit(Label(11), {"step": 11}, {"__1_0.distcp": 0})
+        store.commit(CheckpointInfo(11), {"step": 11}, {"__1_0.distcp": 0})
     assert store.steps() == [10, 8, 4]
 
 
@@ -179,7 +179,7 @@ def test_loading_never_reads_the_pickled_index(text, copied, tmp_path):
     store = CheckpointStore(copied)
     manifest, index = store.manifest(10), store.folder(10) / ".metadata"
     index.write_bytes(pickle.dumps(Payload()))
-    store.commit(Label(10), manifest["progress"], manifest["files"] | {".metadata": checksum(index)})
+    store.commit(CheckpointInfo(10), manifest["progress"], manifest["files"] | {".metadata": checksum(index)})
     assert started_at(run(text, copied, {"train.steps": 11})) == 10
     assert not (tmp_path / "ran").exists()
 
@@ -261,7 +261,7 @@ def test_a_runs_own_tokenizer_and_tokens_outlive_their_sources(text, tmp_path):
 def arrive_without(opened, rank, lacking):
     """A node with a disk of its own is one where the driver's path leads nowhere."""
     if torch.distributed.get_rank() == rank:
-        elsewhere = Place(opened.dir.parent / "absent")
+        elsewhere = StoragePath(opened.dir.parent / "absent")
         if lacking == "run.dir":
             opened = dataclasses.replace(opened, lock=RunLock(elsewhere))
         else:
@@ -295,7 +295,7 @@ def test_the_default_folder_follows_the_keys_that_decide_the_result(text, tmp_pa
 
     assert folder({}) == folder({"cluster.workers": 2, "model.memory": "recompute"}) != folder({"optim.lr": 0.1})
     assert folder({}) == folder({"optim.lr": 3e-3})
-    assert folder({}).parent == Place(tmp_path / "runs")
+    assert folder({}).parent == StoragePath(tmp_path / "runs")
 
 
 def test_the_plain_command_reads_numbers_nulls_and_text():

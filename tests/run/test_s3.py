@@ -21,7 +21,7 @@ from raymoe.run import lock
 from raymoe.run.folder import open_run
 from raymoe.run.lock import LEASE, locked
 from raymoe.run.saved import read_run
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.loop import run_worker
@@ -49,7 +49,7 @@ def local(text, tmp_path_factory):
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_place_behaves_alike_on_a_disk_and_in_s3(s3, tmp_path, remote):
-    folder = Place(s3.url() if remote else tmp_path / "place")
+    folder = StoragePath(s3.url() if remote else tmp_path / "place")
     file, content = folder / "a b" / "é%20+.gz", random.Random(0).randbytes(11 * 2**20)  # more than one part
     assert (folder.exists(), folder.children(), file.size()) == (False, [], None)
     with pytest.raises(FileNotFoundError):
@@ -73,17 +73,17 @@ def test_a_broken_run_resumes_on_a_new_driver_bit_for_bit(s3, text, local, tmp_p
     url = s3.url()
     with pytest.raises(Crash):
         run(text, url, crash_at=9)
-    (Place(url) / "checkpoints/step-00000008/__0_0.distcp").write_bytes(b"damaged")
+    (StoragePath(url) / "checkpoints/step-00000008/__0_0.distcp").write_bytes(b"damaged")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with mock.patch("raymoe.data.prepare.write_chunks", side_effect=AssertionError("it tokenised again")):
         events = run(text, url.upper()[:2] + url[2:] + "/")
     assert (started_at(events), "step-00000008 is damaged" in notices(events)) == (5, True)
     assert curve(url) == curve(local)
     assert saved_steps(url) == saved_steps(local)
-    for file in (Place(url) / "checkpoints/step-00000010").children():
-        file.copy_to(Place(tmp_path) / "checkpoints/step-00000010" / file.name)
+    for file in (StoragePath(url) / "checkpoints/step-00000010").children():
+        file.copy_to(StoragePath(tmp_path) / "checkpoints/step-00000010" / file.name)
     assert_same_bits(saved_tensors(tmp_path, 10), saved_tensors(local, 10))
-    assert read_run(url).finished and not (Place(url) / LEASE).exists()
+    assert read_run(url).finished and not (StoragePath(url) / LEASE).exists()
 
 
 def work_on_another_node(opened, environment, scratch):
@@ -100,10 +100,10 @@ def test_workers_need_neither_the_drivers_disk_nor_the_parents(s3, workers, text
         workers(2).run(work_on_another_node, opened, s3.environment, tmp_path)
     assert curve(url) == [pytest.approx(record, rel=1e-8) for record in curve(local)[4:]]
     assert len(list(tmp_path.glob("raymoe-*/tokens/*/tokens.bin"))) == 1
-    assert not (Place(url) / "tokens").exists()
-    assert [json.loads(trace.read_bytes())["traceEvents"] != [] for trace in (Place(url) / "traces").children()] == [
-        True
-    ] * 2
+    assert not (StoragePath(url) / "tokens").exists()
+    assert [
+        json.loads(trace.read_bytes())["traceEvents"] != [] for trace in (StoragePath(url) / "traces").children()
+    ] == [True] * 2
 
     (tmp_path / "driver").mkdir()
     run(text, tmp_path / "back", {"run.fork_from": f"{url}/checkpoints/step-8"})
@@ -134,8 +134,8 @@ def test_damaged_tokens_are_not_trained_on(s3, text, tmp_path, monkeypatch):
 def test_a_run_in_use_is_refused_until_its_driver_is_killed(s3, text, monkeypatch):
     url = s3.url()
     script = (
-        "import sys; from raymoe.storage import Place; from raymoe.train import lock; lock.RENEW_S = 0.1\n"
-        "with lock.locked(Place(sys.argv[1])): print('held', flush=True); sys.stdin.read()"
+        "import sys; from raymoe.storage import StoragePath; from raymoe.run import lock; lock.RENEW_S = 0.1\n"
+        "with lock.locked(StoragePath(sys.argv[1])): print('held', flush=True); sys.stdin.read()"
     )
     monkeypatch.setattr(lock, "EXPIRE_S", 10_000)
     with subprocess.Popen([sys.executable, "-c", script, url], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
@@ -143,21 +143,21 @@ def test_a_run_in_use_is_refused_until_its_driver_is_killed(s3, text, monkeypatc
         with pytest.raises(ConfigError, match=rf"in use by another run \(pid {holder.pid} on "):
             run(text, url)
         holder.kill()
-    assert [each.name for each in Place(url).children()] == [LEASE]
-    with locked(Place(url)) as held:
+    assert [each.name for each in StoragePath(url).children()] == [LEASE]
+    with locked(StoragePath(url)) as held:
         held.check()
 
 
 def test_a_silent_lease_of_another_machine_expires(s3, monkeypatch):
-    folder = Place(s3.url())
+    folder = StoragePath(s3.url())
     (folder / LEASE).write_bytes(json.dumps({"format": 1, "token": "x", "host": "other", "pid": os.getpid()}).encode())
     monkeypatch.setattr(lock, "EXPIRE_S", 0.3)
     with locked(folder) as held:
-        assert json.loads((folder / LEASE).read_bytes())["token"] == held.token
+        assert json.loads((folder / LEASE).read_bytes())["token"] == held.owner
 
 
 def test_a_run_that_has_lost_its_lease_saves_nothing_more(s3, text, monkeypatch):
-    folder, usurper = Place(s3.url()), json.dumps({"format": 1, "token": "another"}).encode()
+    folder, usurper = StoragePath(s3.url()), json.dumps({"format": 1, "token": "another"}).encode()
     monkeypatch.setattr(lock, "RENEW_S", 1000)
 
     def usurp(event):
@@ -231,6 +231,6 @@ def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, lo
 def test_a_damaged_checkpoint_is_set_aside_in_s3_too(s3, text):
     url, keys = s3.url(), {"train.steps": 2, "checkpoint.every": 1}
     run(text, url, keys)
-    (Place(url) / "checkpoints/step-00000002/__0_0.distcp").write_bytes(b"misread")
+    (StoragePath(url) / "checkpoints/step-00000002/__0_0.distcp").write_bytes(b"misread")
     assert started_at(run(text, url, keys)) == 1
-    assert (Place(url) / "set-aside/step-00000002/__0_0.distcp").read_bytes() == b"misread"
+    assert (StoragePath(url) / "set-aside/step-00000002/__0_0.distcp").read_bytes() == b"misread"

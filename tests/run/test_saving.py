@@ -17,8 +17,8 @@ from raymoe.config import CheckpointConfig, ConfigError, TrainingError
 from raymoe.run import checkpoint as checkpoint_module
 from raymoe.run.checkpoint import load_weights
 from raymoe.run.saved import read_run
-from raymoe.run.store import CheckpointStore, Label, best, to_keep
-from raymoe.storage import Place
+from raymoe.run.store import CheckpointInfo, CheckpointStore, best, to_keep
+from raymoe.storage import StoragePath
 from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.trainer import Trainer
@@ -42,14 +42,14 @@ BUFFERED = {"model.moe.bias_rate": 0.01, "model.moe.balance_over": "batch"}
 @contextmanager
 def disk_that(hinder):
     """Calls `hinder` with each file of tensors, before it is written."""
-    writing = Place.writing
+    writing = StoragePath.writing
 
     def hindered(place):
         if place.name.endswith(".distcp"):
             hinder(place)
         return writing(place)
 
-    with mock.patch.object(Place, "writing", hindered):
+    with mock.patch.object(StoragePath, "writing", hindered):
         yield
 
 
@@ -121,7 +121,7 @@ def fail_while_a_peer_is_stuck_in_its_save(text, folder):
 
 def test_a_save_that_waits_for_a_peer_holds_back_no_error_and_is_never_sealed_later(workers, text, tmp_path):
     assert workers(2).run(fail_while_a_peer_is_stuck_in_its_save, text, tmp_path) == [[True], [True]]
-    assert CheckpointStore(tmp_path).labels() == []
+    assert CheckpointStore(tmp_path).infos() == []
 
 
 @pytest.mark.parametrize(("keep_best", "expected"), [(True, [3, 8, 10]), (False, [8, 10])])
@@ -144,7 +144,7 @@ def test_pruning_after_each_save_leaves_the_last_n_and_the_best_of_all(seed):
     rng = random.Random(seed)
     config, kept, every = CheckpointConfig(keep=rng.choice([1, 2, 5, None])), [], []
     for step in range(1, 40):
-        every.append(Label(step, step == 39 or rng.random() < 0.3, rng.choice([None, rng.random()])))
+        every.append(CheckpointInfo(step, step == 39 or rng.random() < 0.3, rng.choice([None, rng.random()])))
         kept = to_keep([*kept, every[-1]], config)
     due = [label.step for label in every if label.scheduled][::-1][: config.keep]
     lowest = min((label.val_loss, label.step) for label in every if label.val_loss is not None)[1]
@@ -152,7 +152,7 @@ def test_pruning_after_each_save_leaves_the_last_n_and_the_best_of_all(seed):
 
 
 def test_losses_on_other_validation_rows_do_not_compete_and_each_keeps_its_best():
-    labels = [Label(1, False, 1.0, 8), Label(2, False, 2.0, 256), Label(3, True, 3.0, 256)]
+    labels = [CheckpointInfo(1, False, 1.0, 8), CheckpointInfo(2, False, 2.0, 256), CheckpointInfo(3, True, 3.0, 256)]
     assert (best(labels), to_keep(labels, CheckpointConfig(keep=1))) == (labels[1], labels)
 
 

@@ -21,7 +21,7 @@ from raymoe.cluster.training import least_memory
 from raymoe.config import Config, ConfigError, RaymoeError
 from raymoe.data.formats import BIN, format_of
 from raymoe.data.sources import find_files, unreadable
-from raymoe.storage import Place, cause
+from raymoe.storage import StoragePath, reason
 from raymoe.train.events import Report
 
 PATIENCE_S = 60.0
@@ -65,9 +65,9 @@ def examine(cluster: Cluster, config: Config, report: Report) -> Checkup:
         for key, location in {"run.dir": config.run.dir or "runs", "data.cache": config.data.cache}.items():
             try:
                 if location:
-                    folders[key] = cleanup.enter_context(_marked(key, Place(location)))
+                    folders[key] = cleanup.enter_context(_marked(key, StoragePath(location)))
             except (OSError, ConfigError) as error:
-                fault = str(error) if isinstance(error, ConfigError) else f"{key}={location}: {cause(error)}."
+                fault = str(error) if isinstance(error, ConfigError) else f"{key}={location}: {reason(error)}."
                 driver.fail(_column(key), fault)
         for node, found in zip(nodes, _look_at(nodes, folders, files), strict=True):
             _judge(rows[node.id], node, found, folders)
@@ -111,7 +111,7 @@ def _exchange(cluster: Cluster, config: Config, report: Report) -> list[dict[str
 
 
 @contextlib.contextmanager
-def _marked(key: str, place: Place) -> Iterator[Place]:
+def _marked(key: str, place: StoragePath) -> Iterator[StoragePath]:
     """A new folder within `place`. Afterwards it is gone, and so are the folders that were made for it."""
     place.check_reachable(key)
     made, outer = [], place
@@ -130,7 +130,7 @@ def _marked(key: str, place: Place) -> Iterator[Place]:
                     outer.remove()
 
 
-def _look_at(nodes: list[Node], folders: dict[str, Place], files: list[str]) -> Iterator[dict[str, Any]]:
+def _look_at(nodes: list[Node], folders: dict[str, StoragePath], files: list[str]) -> Iterator[dict[str, Any]]:
     ray.cloudpickle.register_pickle_by_value(probes)
     look: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(probes.look)
     locations = {key: str(folder) for key, folder in folders.items()}
@@ -151,7 +151,7 @@ def _look_at(nodes: list[Node], folders: dict[str, Place], files: list[str]) -> 
             yield {"broken": f"could not run the check ({str(error).strip().splitlines()[-1]})"}
 
 
-def _judge(row: Row, node: Node, found: dict[str, Any], folders: dict[str, Place]) -> None:
+def _judge(row: Row, node: Node, found: dict[str, Any], folders: dict[str, StoragePath]) -> None:
     ours = probes.versions()
     for name, version in found.get("versions", {}).items():
         row.cells[name] = version

@@ -15,8 +15,8 @@ from raymoe.cluster.private import PrivateRay
 from raymoe.cluster.tokenizing import tokenize_on_ray
 from raymoe.cluster.training import Watch, least_memory, train_to_the_end, unwatched
 from raymoe.config import ClusterConfig, Config, ConfigError, TrainingError
+from raymoe.run.derived_keys import derive_keys
 from raymoe.run.folder import open_run
-from raymoe.run.settle import settle
 from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
 
@@ -109,7 +109,7 @@ class Cluster:
         in_main = threading.current_thread() is threading.main_thread()  # where a signal may cut tokenising short
         with contextlib.nullcontext() if in_main else self._signals.deferred():
             self._signals.check()
-            choices = self._choices(Config.from_flat(settle(config.flat())))
+            choices = self._choices(Config.from_flat(derive_keys(config.flat())))
             if self._address is None:
                 for target in config.targets():
                     target.check_is_here()

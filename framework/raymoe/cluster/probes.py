@@ -31,18 +31,18 @@ def look(environment: dict[str, str], folders: dict[str, str], files: list[str],
     found: dict[str, Any] = {"versions": versions(), "unseen": [file for file in files if not os.access(file, os.R_OK)]}
     try:
         from raymoe.cluster.machine import this_machine
-        from raymoe.storage import Place, cause
+        from raymoe.storage import StoragePath, reason
     except ImportError as error:
         return found | {"broken": f"cannot import raymoe ({error})"}
     found["gpus"], found["folders"] = this_machine().gpus, {}
     for key, folder in folders.items():
         verb = "see"
         try:
-            (Place(folder) / MARK).read_bytes()
+            (StoragePath(folder) / MARK).read_bytes()
             verb = "write to"
-            (Place(folder) / name).write_bytes(b"")
+            (StoragePath(folder) / name).write_bytes(b"")
         except OSError as error:
-            found["folders"][key] = verb, None if isinstance(error, FileNotFoundError) else cause(error)
+            found["folders"][key] = verb, None if isinstance(error, FileNotFoundError) else reason(error)
     return found
 
 

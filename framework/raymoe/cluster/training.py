@@ -52,7 +52,9 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
                 if layout.cluster.workers != size:
                     size = layout.cluster.workers
                     report(_resized(layout, config))
-                work = partial(_work, dataclasses.replace(run, config=layout, lock=run.lock.next_turn()), os.getcwd())
+                work = partial(
+                    _work, dataclasses.replace(run, config=layout, lock=run.lock.with_new_fencing_token()), os.getcwd()
+                )
                 record = group.run(work, paced=True)[0]
             if record.get("step", 0) >= config.train.steps:
                 return record

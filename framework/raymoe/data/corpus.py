@@ -11,7 +11,7 @@ import numpy as np
 
 from raymoe.config import ConfigError
 from raymoe.migrations import encode_stored, read_stored
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 
 READER = 2  # it goes up whenever the same files and keys come to give other tokens
 MANIFEST, TOKENS, ENDS, RESPONSES = "manifest.json", "tokens.bin", "ends.bin", "responses.bin"
@@ -36,7 +36,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            return cls(**read_stored(Place(folder / MANIFEST), "tokens"))
+            return cls(**read_stored(StoragePath(folder / MANIFEST), "tokens"))
         except ConfigError as error:
             raise ConfigError(f"data.cache: {error} Or use another data.cache.") from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -7,8 +7,8 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.data import Corpus, prepare_corpus
+from raymoe.run.derived_keys import lacks_tokenizer, tokenizer_of, with_index_types
 from raymoe.run.saved import SavedRun
-from raymoe.run.settle import lacks_tokenizer, tokenizer_of, with_index_types
 
 PATHS = ("data.path", "data.validation")
 READING = ("data.field", "data.prompt_field", "data.response_field", "data.bin_dtype", "data.splits")  # of one source

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from raymoe.config import ConfigError
-from raymoe.storage import Place, node_scratch
+from raymoe.storage import StoragePath, node_scratch
 
 SOURCES = Path(__file__).parent
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fno-math-errno -fopenmp-simd -shared -fPIC"
@@ -28,7 +28,7 @@ def build(flags: str = FLAGS) -> ctypes.CDLL | str:
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *flags.split()]
     try:
         with tempfile.TemporaryDirectory(prefix="raymoe-") as folder:
-            library = (_cache() or Place(folder)) / f"{_digest(compiler)}.so"
+            library = (_cache() or StoragePath(folder)) / f"{_digest(compiler)}.so"
             if not library.exists():
                 built, sources = Path(folder, "native.so"), sorted(SOURCES.glob("*.c"))
                 subprocess.run([*compiler, *sources, "-lm", "-o", built], check=True, capture_output=True)
@@ -38,13 +38,13 @@ def build(flags: str = FLAGS) -> ctypes.CDLL | str:
         return f"it needs a C compiler ({error})"
 
 
-def _cache() -> Place | None:
+def _cache() -> StoragePath | None:
     """None where another user could have put code there. Each process then builds its own."""
     try:
         scratch = node_scratch()
     except ConfigError:
         return None
-    return None if scratch.stat().st_mode & 0o022 else Place(scratch / "kernels")
+    return None if scratch.stat().st_mode & 0o022 else StoragePath(scratch / "kernels")
 
 
 def _digest(compiler: list[str]) -> str:

@@ -17,13 +17,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from raymoe.config import ConfigError, TrainingError
 from raymoe.model.decoder import Decoder
 from raymoe.parallel.mesh import expert_parameters, local_part
-from raymoe.run.peers import Peers, in_background
+from raymoe.run.io_group import IOGroup, in_background
 from raymoe.run.saved import SavedRun
 from raymoe.run.snapshot import Snapshot
-from raymoe.run.store import CheckpointStore, Label, best, to_keep
+from raymoe.run.store import CheckpointInfo, CheckpointStore, best, to_keep
 from raymoe.run.tensor_names import stored_names
 from raymoe.run.tensors import Plan, read_tensors
-from raymoe.storage import Place, cause
+from raymoe.storage import StoragePath, reason
 from raymoe.train.events import Notice, Report
 from raymoe.train.metrics import StepResult, is_sane, mean_losses
 from raymoe.train.trainer import Progress, Trainer
@@ -38,18 +38,18 @@ class Checkpoints:
     def __init__(
         self,
         trainer: Trainer,
-        run_dir: Place | Path,
-        peers: Peers | None = None,
+        run_dir: StoragePath | Path,
+        group: IOGroup | None = None,
         before_writing: Callable[[], None] = lambda: None,
         may_write: Callable[[], None] = lambda: None,
     ) -> None:
         """`may_write` raises once the folder is no longer this run's."""
         self._trainer, self._store, self._before_writing = trainer, CheckpointStore(run_dir), before_writing
-        self._peers = peers or Peers(trainer.config.cluster.timeout_s)
+        self._group = group or IOGroup(trainer.config.cluster.timeout_s)
         self._may_write = may_write
         self._names, self._buffers = stored_names(trainer.model), _persistent_buffers(trainer.model)
-        self._labels: list[Label] = []
-        self.healthy = 0  # as in a Label
+        self._labels: list[CheckpointInfo] = []
+        self.healthy = 0  # as in a CheckpointInfo
         self._warnings: list[str] = []
         self._plan: Plan | None = None
         self._snapshot = Snapshot(trainer.device)
@@ -64,7 +64,7 @@ class Checkpoints:
             self.wait()
         elif self._saving:
             try:
-                wait([self._saving], GRACE_S if self._peers.workers > 1 else None)
+                wait([self._saving], GRACE_S if self._group.world_size > 1 else None)
             finally:
                 self._abandoned = True
 
@@ -89,7 +89,7 @@ class Checkpoints:
             return
         self.healthy = self._labels[-1].step
         surplus = self._keep([*self._labels[:-1], dataclasses.replace(self._labels[-1], healthy=self.healthy)])
-        if surplus and self._peers.rank == 0:
+        if surplus and self._group.rank == 0:
             saving = self._saving
 
             def prune() -> None:
@@ -119,12 +119,12 @@ class Checkpoints:
         step, measures = progress["step"], (val_loss, config.eval.sequences) if measured else (None, None)
         if step == config.train.steps and is_sane(val_loss, config.model.vocab):  # no step will follow to vouch for it
             self.healthy = step
-        label = Label(step, scheduled, *measures, self.healthy)
+        label = CheckpointInfo(step, scheduled, *measures, self.healthy)
         labels = [*self._labels, label]
         if not scheduled and not (config.checkpoint.keep_best and best(labels) == label):
             return
         self.wait()
-        plan = self._plan = self._plan or Plan(self._state(), self._peers)
+        plan = self._plan = self._plan or Plan(self._state(), self._group)
         surplus, tensors = self._keep(labels), self._tensors()
         parts = [local_part(tensors[name].detach()) for name in plan.names]
         if final or not config.checkpoint.background:
@@ -135,23 +135,23 @@ class Checkpoints:
 
     def load_newest(self, report: Report) -> None:
         """Loads the newest whole checkpoint, if there is any, and sets aside those that it passed over."""
-        store, peers, damaged = self._store, self._peers, {}
-        share = slice(peers.rank, None, peers.workers)
-        for step in peers.on_first(store.steps):
-            own_fault = peers.agree_patiently(partial(store.damage, step, share))
-            if not (faults := [fault for fault in peers.share(own_fault) if fault]):
-                peers.agree(partial(self._load, step))
+        store, group, damaged = self._store, self._group, {}
+        share = slice(group.rank, None, group.world_size)
+        for step in group.on_rank_zero(store.steps):
+            own_fault = group.agree_patiently(partial(store.damage, step, share))
+            if not (faults := [fault for fault in group.all_gather(own_fault) if fault]):
+                group.agree(partial(self._load, step))
                 break
             damaged[step] = f"{store.folder(step)} is damaged: {faults[0]}."
         else:
-            if damaged and not peers.on_first(lambda: self._is_a_cut_first_save([*damaged])):
+            if damaged and not group.on_rank_zero(lambda: self._is_a_cut_first_save([*damaged])):
                 raise TrainingError(
                     f"{damaged[max(damaged)]} No checkpoint is whole. To start again, use another run.dir."
                 )
         for fault in damaged.values():
             report(Notice(f"{fault} Going on from step {self._trainer.progress.step}."))
         self._labels = self._on_first_patiently(self._tidy)
-        self.healthy = peers.on_first(self._newest_healthy)
+        self.healthy = group.on_rank_zero(self._newest_healthy)
 
     def _newest_healthy(self) -> int:
         steps = [label.step for label in self._labels]
@@ -160,28 +160,28 @@ class Checkpoints:
         updates = self._trainer.progress.updates  # with no record, a later update shows that weights could train
         return next((step for step in steps[::-1] if self._store.manifest(step)["progress"]["updates"] < updates), 0)
 
-    def _keep(self, labels: list[Label]) -> list[int]:
+    def _keep(self, labels: list[CheckpointInfo]) -> list[int]:
         """Returns the steps that do not stay."""
         self._labels = to_keep(labels, self._trainer.config.checkpoint)
         return [label.step for label in labels if label not in self._labels]
 
     def _on_first_patiently(self, action: Callable[[], T]) -> T:
-        peers = self._peers
-        return peers.share(peers.agree_patiently(lambda: action() if peers.rank == 0 else None))[0]  # type: ignore[return-value]
+        group = self._group
+        return group.all_gather(group.agree_patiently(lambda: action() if group.rank == 0 else None))[0]  # type: ignore[return-value]
 
     def _load(self, step: int) -> None:
         try:
             optional = [f"model.{self._names[name]}" for name in self._buffers]  # a fork may add one
-            read_tensors(self._store.folder(step), self._state(), optional, self._peers.alive)
+            read_tensors(self._store.folder(step), self._state(), optional, self._group.alive)
             self._trainer.progress = Progress(**self._store.manifest(step)["progress"])
         except (OSError, ValueError) as error:
-            raise TrainingError(f"Could not load {self._store.folder(step)}: {cause(error)}.") from error
+            raise TrainingError(f"Could not load {self._store.folder(step)}: {reason(error)}.") from error
 
     def _is_a_cut_first_save(self, steps: list[int]) -> bool:
         every = self._trainer.config.checkpoint.every
         return len(steps) == 1 and steps[0] <= every and not self._store.is_committed(steps[0])
 
-    def _tidy(self) -> list[Label]:
+    def _tidy(self) -> list[CheckpointInfo]:
         """A bad read is no proof of a bad file, so nothing that might be whole is removed."""
         store, reached = self._store, self._trainer.progress.step
         with suppress(OSError):
@@ -191,7 +191,7 @@ class Checkpoints:
                 self._prune([step])
             elif step > reached or not store.is_committed(step):
                 self._set_aside(step)
-        return [label for label in store.labels() if label.step <= reached]
+        return [label for label in store.infos() if label.step <= reached]
 
     def _prune(self, steps: list[int]) -> None:
         for step in steps:
@@ -201,7 +201,7 @@ class Checkpoints:
             except TrainingError:  # the run hears of that at its next write
                 return
             except OSError as error:
-                self._warnings.append(f"Could not remove {self._store.folder(step)}, so it stays: {cause(error)}.")
+                self._warnings.append(f"Could not remove {self._store.folder(step)}, so it stays: {reason(error)}.")
 
     def _set_aside(self, step: int) -> bool:
         folder = self._store.folder(step)
@@ -209,14 +209,14 @@ class Checkpoints:
             self._may_write()
             self._warnings.append(f"{folder} is set aside as {self._store.set_aside(step)}.")
         except OSError as error:
-            self._warnings.append(f"Could not set {folder} aside: {cause(error)}.")
+            self._warnings.append(f"Could not set {folder} aside: {reason(error)}.")
             return False
         return True
 
     def _write(
-        self, plan: Plan, parts: Iterable[Tensor], label: Label, progress: dict[str, int], surplus: list[int]
+        self, plan: Plan, parts: Iterable[Tensor], label: CheckpointInfo, progress: dict[str, int], surplus: list[int]
     ) -> None:
-        store, peers, folder = self._store, self._peers, self._store.folder(label.step)
+        store, group, folder = self._store, self._group, self._store.folder(label.step)
 
         def commit() -> None:
             if not self._abandoned:
@@ -225,16 +225,16 @@ class Checkpoints:
                 self._prune(surplus)
 
         try:
-            peers.agree(self._before_writing)
-            shards = peers.gather(peers.agree(lambda: plan.write_shard(folder, parts)))
-            peers.on_first(commit)
+            group.agree(self._before_writing)
+            shards = group.gather(group.agree(lambda: plan.write_shard(folder, parts)))
+            group.on_rank_zero(commit)
         except OSError as error:
             with suppress(OSError, TrainingError):
-                if peers.rank == 0 and not store.is_committed(label.step):
+                if group.rank == 0 and not store.is_committed(label.step):
                     self._may_write()
                     store.remove(label.step)
             raise TrainingError(
-                f"Could not save step {label.step} in {store.root}: {cause(error)}. Earlier checkpoints are whole."
+                f"Could not save step {label.step} in {store.root}: {reason(error)}. Earlier checkpoints are whole."
                 " Check that there is room, and that every worker can write there."
             ) from error
 
@@ -265,13 +265,13 @@ def load_weights(model: Decoder, saved: SavedRun, step: int) -> None:
     """Fills a whole model, in one process, from a checkpoint of any layout."""
     store, names = CheckpointStore(saved.dir), stored_names(model)
     if fault := store.damage(step):
-        others = ", ".join(str(label.step) for label in store.labels() if label.step != step) or "none"
+        others = ", ".join(str(label.step) for label in store.infos() if label.step != step) or "none"
         raise ConfigError(f"{store.folder(step)} is damaged: {fault}. Other steps: {others}.")
     tensors = dict(model.named_parameters()) | {name: model.get_buffer(name) for name in _persistent_buffers(model)}
     try:
         read_tensors(store.folder(step), {f"model.{names[name]}": each.detach() for name, each in tensors.items()})
     except (OSError, ValueError) as error:
-        raise ConfigError(f"Could not load {store.folder(step)}: {cause(error)}.") from error
+        raise ConfigError(f"Could not load {store.folder(step)}: {reason(error)}.") from error
 
 
 def _persistent_buffers(model: Decoder) -> list[str]:

@@ -15,15 +15,23 @@ from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import read_stored, write_stored
 from raymoe.pretrained.kept import KeptSource
 from raymoe.run import mirror
-from raymoe.run.changes import ROLES, absolute, changes, decides_result, unanswered
-from raymoe.run.defaults import filled, folder_of, resolve
-from raymoe.run.fork import Origin, find_origin
+from raymoe.run.derived_keys import check_weights, derive_keys
+from raymoe.run.fork import ForkPoint, find_fork_point
 from raymoe.run.history import History
+from raymoe.run.keys import (
+    ROLES,
+    changed_keys,
+    changed_results,
+    decides_result,
+    fill_auto,
+    folder_of,
+    resolve_auto,
+    with_absolute_paths,
+)
 from raymoe.run.lock import RunLock, locked
 from raymoe.run.saved import RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_run, keep_source
-from raymoe.run.settle import check_weights, settle
 from raymoe.run.store import CheckpointStore
-from raymoe.storage import Place, cause, node_scratch
+from raymoe.storage import StoragePath, node_scratch, reason
 
 __all__ = ["Run", "check_finished", "open_run", "rewind_keys"]
 
@@ -40,7 +48,7 @@ class Run:
     notices: list[str]
 
     @property
-    def dir(self) -> Place:
+    def dir(self) -> StoragePath:
         return self.lock.folder
 
     def records(self) -> list[dict[str, Any]]:
@@ -50,24 +58,24 @@ class Run:
 @contextmanager
 def open_run(config: Config, spread: Spread | None = None) -> Iterator[Run]:
     """Holds the folder's lock until the block ends. Whatever is refused is refused before anything is overwritten."""
-    config = Config.from_flat(absolute(settle(config.flat())))
+    config = Config.from_flat(with_absolute_paths(derive_keys(config.flat())))
     folder = folder_of(config)
     if str(folder) == config.data.path:
         raise ConfigError(f"run.dir={folder} is data.path too. Give the run a folder of its own.")
     folder.check_reachable("run.dir")
     if config.data.cache:
-        Place(config.data.cache).check_reachable("data.cache")
+        StoragePath(config.data.cache).check_reachable("data.cache")
     with locked(folder) as lock:
         try:
             run = _claim(config.with_keys({"run.dir": str(folder)}), lock, spread)
         except OSError as error:
-            raise ConfigError(f"run.dir={folder} cannot be written: {cause(error)}.") from error
+            raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
         yield run
 
 
 def check_finished(saved: SavedRun, step: int, config: Config) -> None:
     """A run that has no step left to take would show its old results under the new keys."""
-    if step >= config.train.steps and (changed := unanswered(saved.config_at(step), config)):
+    if step >= config.train.steps and (changed := changed_results(saved.config_at(step), config)):
         raise ConfigError(
             f"run.dir={saved.dir} has already reached step {step}, so its results would not show this command's change"
             f" of {', '.join(changed.values())}. To train from the start, use another run.dir. To go on from its"
@@ -87,42 +95,42 @@ def rewind_keys(run: Run, step: int) -> None:
 def _claim(config: Config, lock: RunLock, spread: Spread | None) -> Run:
     folder, store = lock.folder, CheckpointStore(lock.folder)
     earlier = _earlier_run(config, folder)
-    labels, steps = store.labels(), store.steps()
+    labels, steps = store.infos(), store.steps()
     begun = earlier if earlier and earlier.has_begun else None
     whole = (each.step for each in reversed(labels) if each.step < config.train.steps or not store.damage(each.step))
     reached = next(whole, 0)
     finished = reached >= config.train.steps
     in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
     inherited = [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
-    config = resolve(config, begun, reached)
+    config = resolve_auto(config, begun, reached)
     if begun:
         config = _resumable(config, begun)
         check_finished(begun, reached, config)
     forgotten = _steps_to_forget(begun) if begun and not steps else 0
-    origin = find_origin(config) if not (begun and steps) and config.run.fork_from else None
-    source, tokenizer = _source_and_tokenizer(config, begun if labels else None, origin)
-    corpus = _corpus(config, begun, origin, spread, tokenizer, inherited)
-    config = filled(config, corpus.resolved_keys())
+    fork = find_fork_point(config) if not (begun and steps) and config.run.fork_from else None
+    source, tokenizer = _source_and_tokenizer(config, begun if labels else None, fork)
+    corpus = _corpus(config, begun, fork, spread, tokenizer, inherited)
+    config = fill_auto(config, corpus.resolved_keys())
     run_id = earlier.id if earlier else secrets.token_hex(6)
     if not finished:
-        lock = lock.next_turn()
+        lock = lock.with_new_fencing_token()
         record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(begun, reached, config)}
         _record(config, folder, record, source, tokenizer)
         mirror.publish(corpus, mirror.shared_cache(config))
     before, notices = begun.config if begun else config, []
-    if origin:
-        origin.copy_into(store, corpus)
-        before, notices = dataclasses.replace(origin.parent.config_at(origin.step), run=config.run), origin.notices
+    if fork:
+        fork.copy_into(store, corpus)
+        before, notices = dataclasses.replace(fork.parent.config_at(fork.step), run=config.run), fork.notices
     if forgotten:
         notices = [
             f"There is no checkpoint, so the run starts again, and forgets its steps up to {forgotten}.",
             *notices,
         ]
-    changed = [text for name, text in changes(before, config).items() if not (finished and decides_result(name))]
+    changed = [text for name, text in changed_keys(before, config).items() if not (finished and decides_result(name))]
     return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changed, notices)
 
 
-def _earlier_run(config: Config, folder: Place) -> SavedRun | None:
+def _earlier_run(config: Config, folder: StoragePath) -> SavedRun | None:
     if earlier := find_run(folder):
         return earlier
     if (folder / SWEEP).exists():
@@ -137,7 +145,7 @@ def _earlier_run(config: Config, folder: Place) -> SavedRun | None:
 def _resumable(config: Config, begun: SavedRun) -> Config:
     if config.run.fork_from is None:  # a fork need not name its parent again
         config = dataclasses.replace(config, run=begun.config.run)
-    if fixed := [text for name, text in changes(begun.config, config).items() if ROLES[name].is_fixed]:
+    if fixed := [text for name, text in changed_keys(begun.config, config).items() if ROLES[name].is_fixed]:
         raise ConfigError(
             f"run.dir={begun.dir} holds a different run: this command changes {', '.join(fixed)}. Use another run.dir."
         )
@@ -158,10 +166,10 @@ def _steps_to_forget(begun: SavedRun) -> int:
 
 
 def _source_and_tokenizer(
-    config: Config, resumed: SavedRun | None, origin: Origin | None
+    config: Config, resumed: SavedRun | None, fork: ForkPoint | None
 ) -> tuple[KeptSource | None, Tokenizer]:
     """From the run that the weights come from, so that only a start from published weights needs their source."""
-    data, holder = config.data, resumed or (origin.parent if origin else None)
+    data, holder = config.data, resumed or (fork.parent if fork else None)
     if holder and data.tokenizer == holder.config.data.tokenizer:
         tokenizer = holder.as_published(holder.tokenizer(data.special_tokens))
     else:
@@ -175,7 +183,7 @@ def _source_and_tokenizer(
 def _corpus(
     config: Config,
     begun: SavedRun | None,
-    origin: Origin | None,
+    fork: ForkPoint | None,
     spread: Spread | None,
     tokenizer: Tokenizer,
     inherited: list[str],
@@ -184,7 +192,7 @@ def _corpus(
         for split in ("train", "validation"):
             make_sampler(config, corpus, split)
 
-    runs = begun, origin.parent if origin else None
+    runs = begun, fork.parent if fork else None
     stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)
     return mirror.prepare(config, check, spread, stored, tokenizer, inherited, parent)
 
@@ -195,12 +203,12 @@ def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[
         return []
     then = begun.config_at(reached)
     old, before = then.flat(), [each for each in begun.earlier if each["step"] < reached]
-    changed = {name: old[name] for name in unanswered(then, config)}
+    changed = {name: old[name] for name in changed_results(then, config)}
     return [*before, {"step": reached, "keys": changed}] if changed else before
 
 
 def _record(
-    config: Config, folder: Place, record: dict[str, Any], source: KeptSource | None, tokenizer: Tokenizer
+    config: Config, folder: StoragePath, record: dict[str, Any], source: KeptSource | None, tokenizer: Tokenizer
 ) -> None:
     write_stored(folder / RECORD, "run", record | {"config": config.flat()})
     idle = Corpus.from_record(record["corpus"], Path()).idle_keys()  # a new run from this file would refuse them
@@ -217,11 +225,11 @@ def _record(
         (folder / SOURCE).remove()
 
 
-def _copies_tokenizer(config: Config, folder: Place) -> bool:
+def _copies_tokenizer(config: Config, folder: StoragePath) -> bool:
     return config.data.tokenizer not in (None, "bytes", str(folder / TOKENIZER))
 
 
-def _scratch(folder: Place, run_id: str) -> Path:
+def _scratch(folder: StoragePath, run_id: str) -> Path:
     scratch = node_scratch() / "runs" / run_id if folder.remote else Path(folder)
     scratch.mkdir(parents=True, exist_ok=True)
     return scratch

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from raymoe.config import TrainingError
 from raymoe.run.lock import RunLock
-from raymoe.storage import BLOCK, Place, cause
+from raymoe.storage import BLOCK, StoragePath, reason
 
 UPLOAD_EVERY_S = 5.0
 UPLOAD_SHARE = 0.05  # of the time, at most, however long the file grows
@@ -24,8 +24,8 @@ UPLOAD_SHARE = 0.05  # of the time, at most, however long the file grows
 class History:
     """Reads the file wherever it is, and writes it on a file system. `may_write` raises if that right is gone."""
 
-    def __init__(self, run_dir: Place | Path, may_write: Callable[[], None] = lambda: None) -> None:
-        self.place, self._may_write = Place(run_dir) / "metrics.jsonl", may_write
+    def __init__(self, run_dir: StoragePath | Path, may_write: Callable[[], None] = lambda: None) -> None:
+        self.place, self._may_write = StoragePath(run_dir) / "metrics.jsonl", may_write
 
     def lines(self) -> Iterator[bytes]:
         with suppress(FileNotFoundError), self.place.reading() as stream:
@@ -71,7 +71,7 @@ class History:
         try:
             yield
         except OSError as error:
-            raise TrainingError(f"Could not write {self.place}: {cause(error)}. The checkpoints are whole.") from error
+            raise TrainingError(f"Could not write {self.place}: {reason(error)}. The checkpoints are whole.") from error
 
 
 class UploadedHistory(History):

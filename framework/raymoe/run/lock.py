@@ -14,7 +14,7 @@ from typing import Any
 
 from raymoe.config import ConfigError, TrainingError
 from raymoe.migrations import read_stored, write_stored
-from raymoe.storage import Place, cause
+from raymoe.storage import StoragePath, reason
 
 LEASE, TURN = "lease.json", "turn.json"
 RENEW_S = 2.0
@@ -26,56 +26,56 @@ CONTEST_S = 0.3
 class RunLock:
     """The right to write a folder. Workers get a copy."""
 
-    folder: Place
-    token: str = field(default_factory=lambda: secrets.token_hex(8))  # of the command
-    turn: int | None = None  # of the group of workers that has this copy
+    folder: StoragePath
+    owner: str = field(default_factory=lambda: secrets.token_hex(8))  # of the command
+    fencing_token: int | None = None  # of the group of workers that has this copy
 
-    def next_turn(self) -> "RunLock":
+    def with_new_fencing_token(self) -> "RunLock":
         """For a new group of workers. One that was given up for lost may wake, and must then write nothing."""
         try:
             newest = _read_turn(self.folder)
-            if self.turn:
+            if self.fencing_token:
                 self._check_owner(newest)
-            write_stored(self.folder / TURN, "turn", {"turn": (turn := newest.get("turn", 0) + 1), "token": self.token})
+            write_stored(self.folder / TURN, "turn", {"turn": (turn := newest.get("turn", 0) + 1), "token": self.owner})
         except OSError as error:
-            raise TrainingError(f"Could not write {self.folder / TURN}: {cause(error)}.") from error
-        return replace(self, turn=turn)
+            raise TrainingError(f"Could not write {self.folder / TURN}: {reason(error)}.") from error
+        return replace(self, fencing_token=turn)
 
     def check(self) -> None:
         """A lock stays with a folder that is moved, and a driver that was frozen or cut off can lose its lease."""
-        if self.turn:
+        if self.fencing_token:
             newest = _read_turn(self.folder)
             self._check_owner(newest)
-            if newest["turn"] > self.turn:
+            if newest["turn"] > self.fencing_token:
                 raise TrainingError(f"Newer workers have taken over run.dir={self.folder}, so these stop.")
         reads = (_read_lease(self.folder) or {} for _ in range(2))  # one may collide with a renewal
-        if self.folder.remote and not any(lease.get("token") == self.token for lease in reads):
+        if self.folder.remote and not any(lease.get("token") == self.owner for lease in reads):
             raise TrainingError(f"Another command has taken over run.dir={self.folder}, so this one stops.")
 
     def _check_owner(self, newest: dict[str, Any]) -> None:
         if not newest:
             raise TrainingError(f"run.dir={self.folder} or its {TURN} was removed or moved, so this run stops.")
-        if newest["token"] != self.token:
+        if newest["token"] != self.owner:
             raise TrainingError(
                 f"Another command has taken over run.dir={self.folder}, or has begun there after the folder was"
                 " removed or moved, so this one stops."
             )
 
 
-def locked(folder: Place) -> AbstractContextManager[RunLock]:
+def locked(folder: StoragePath) -> AbstractContextManager[RunLock]:
     """Raises ConfigError if the folder is in use. A folder that stays empty is not left behind."""
     return _leased(folder) if folder.remote else _flocked(folder)
 
 
 @contextmanager
-def _flocked(folder: Place) -> Iterator[RunLock]:
+def _flocked(folder: StoragePath) -> Iterator[RunLock]:
     path = Path(folder)
     try:
         made = [outer for outer in (path, *path.parents) if not outer.exists()]
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
-        raise ConfigError(f"run.dir={folder} cannot be made a folder: {cause(error)}.") from error
+        raise ConfigError(f"run.dir={folder} cannot be made a folder: {reason(error)}.") from error
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -93,9 +93,9 @@ def _flocked(folder: Place) -> Iterator[RunLock]:
 
 
 @contextmanager
-def _leased(folder: Place) -> Iterator[RunLock]:
+def _leased(folder: StoragePath) -> Iterator[RunLock]:
     lock, ending = RunLock(folder), threading.Event()
-    lease = {"token": lock.token, "host": socket.gethostname(), "pid": os.getpid()}
+    lease = {"token": lock.owner, "host": socket.gethostname(), "pid": os.getpid()}
     # The beat has a fixed width, since a reader asks for the file's size first and for its bytes later.
     lease |= {"pid_space": _pid_space(), "beat": secrets.token_hex(8)}
     try:
@@ -106,7 +106,7 @@ def _leased(folder: Place) -> Iterator[RunLock]:
     except TrainingError:
         raise _in_use(folder, "") from None
     except OSError as error:
-        raise ConfigError(f"run.dir={folder} cannot be written: {cause(error)}.") from error
+        raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
 
     def renew() -> None:
         with suppress(TrainingError):
@@ -127,7 +127,7 @@ def _leased(folder: Place) -> Iterator[RunLock]:
             (folder / LEASE).remove()
 
 
-def _outwait(folder: Place) -> None:
+def _outwait(folder: StoragePath) -> None:
     """Returns once the lease is free, or its holder is dead or silent."""
     seen, deadline = _read_lease(folder), time.monotonic() + EXPIRE_S
     while seen is not None and not _is_dead(seen) and time.monotonic() < deadline:
@@ -137,7 +137,7 @@ def _outwait(folder: Place) -> None:
         seen = now
 
 
-def _read_lease(folder: Place) -> dict[str, Any] | None:
+def _read_lease(folder: StoragePath) -> dict[str, Any] | None:
     try:
         return read_stored(folder / LEASE, "lease")
     except ConfigError:
@@ -148,7 +148,7 @@ def _read_lease(folder: Place) -> dict[str, Any] | None:
         return {}
 
 
-def _read_turn(folder: Place) -> dict[str, Any]:
+def _read_turn(folder: StoragePath) -> dict[str, Any]:
     """Empty if there is none."""
     try:
         content = read_stored(folder / TURN, "turn")
@@ -174,5 +174,5 @@ def _pid_space() -> str | None:
     return None
 
 
-def _in_use(folder: Place, holder: str) -> ConfigError:
+def _in_use(folder: StoragePath, holder: str) -> ConfigError:
     return ConfigError(f"run.dir={folder} is in use by another run{holder}. Wait for it, or use another.")

@@ -12,15 +12,15 @@ from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
 from raymoe.data.sampler import tell_of_long_pairs
 from raymoe.data.tokenizer import Tokenizer
-from raymoe.storage import Place, cause, node_scratch
+from raymoe.storage import StoragePath, node_scratch, reason
 
 
-def shared_cache(config: Config) -> Place:
+def shared_cache(config: Config) -> StoragePath:
     """Where every node finds a run's tokens."""
-    return Place(config.data.cache) if config.data.cache else Place(config.run.dir or "") / "tokens"
+    return StoragePath(config.data.cache) if config.data.cache else StoragePath(config.run.dir or "") / "tokens"
 
 
-def local_cache(cache: Place) -> Path:
+def local_cache(cache: StoragePath) -> Path:
     """Files are named by their content, so all of a node's runs share one folder of copies."""
     return node_scratch() / "tokens" if cache.remote else Path(cache)
 
@@ -39,7 +39,7 @@ def prepare(
     The other arguments are those of `prepare_corpus`.
     """
     cache = shared_cache(config)
-    root = Place(local_cache(cache))
+    root = StoragePath(local_cache(cache))
 
     def fetch_part(name: str) -> None:
         with _one_copier(cache):
@@ -65,15 +65,15 @@ def prepare(
     return corpus
 
 
-def publish(corpus: Corpus, cache: Place) -> None:
+def publish(corpus: Corpus, cache: StoragePath) -> None:
     if cache.remote:
         try:
-            _copy_missing(corpus, Place(corpus.root), cache)
+            _copy_missing(corpus, StoragePath(corpus.root), cache)
         except OSError as error:
-            raise ConfigError(f"Cannot write the tokens to {cache}: {cause(error)}. Set data.cache.") from error
+            raise ConfigError(f"Cannot write the tokens to {cache}: {reason(error)}. Set data.cache.") from error
 
 
-def fetch(corpus: Corpus, cache: Place, *, checked: bool = False) -> Corpus:
+def fetch(corpus: Corpus, cache: StoragePath, *, checked: bool = False) -> Corpus:
     """The corpus as this node reads it. Of a node's workers, the first copies it while the others wait.
 
     `checked` says that the driver has just looked for damage in `cache`, so only a fresh copy is read through.
@@ -81,7 +81,7 @@ def fetch(corpus: Corpus, cache: Place, *, checked: bool = False) -> Corpus:
     corpus = corpus.at(local_cache(cache))
     if cache.remote:
         with _one_copier(cache):
-            if _copy_missing(corpus, cache, Place(corpus.root)) or not checked:
+            if _copy_missing(corpus, cache, StoragePath(corpus.root)) or not checked:
                 _verify(corpus, cache)
     elif missing := [name for name in corpus.files() if not os.access(corpus.root / name, os.R_OK)]:
         raise ConfigError(f"Cannot read the tokens in {cache}: {missing[0]} is missing, or is not readable.")
@@ -91,16 +91,16 @@ def fetch(corpus: Corpus, cache: Place, *, checked: bool = False) -> Corpus:
 
 
 @contextmanager
-def _one_copier(cache: Place) -> Iterator[None]:
+def _one_copier(cache: StoragePath) -> Iterator[None]:
     try:
         with open(node_scratch() / "tokens.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
     except OSError as error:
-        raise ConfigError(f"Cannot copy the tokens in {cache} to this node: {cause(error)}.") from error
+        raise ConfigError(f"Cannot copy the tokens in {cache} to this node: {reason(error)}.") from error
 
 
-def _copy_missing(corpus: Corpus, source: Place, target: Place) -> bool:
+def _copy_missing(corpus: Corpus, source: StoragePath, target: StoragePath) -> bool:
     names = [
         name for name in corpus.files() if (size := (target / name).size()) is None or size != (source / name).size()
     ]
@@ -114,12 +114,12 @@ def _check(corpus: Corpus) -> None:
         check_unaltered(part, corpus.root)
 
 
-def _verify(corpus: Corpus, cache: Place) -> None:
+def _verify(corpus: Corpus, cache: StoragePath) -> None:
     try:
         _check(corpus)
     except ConfigError as error:
         for name in reversed(corpus.files()):
-            Place(corpus.root / name).remove()
+            StoragePath(corpus.root / name).remove()
         raise ConfigError(
             f"The tokens in {cache} are damaged. Remove them, and train again to rebuild them."
         ) from error

@@ -19,7 +19,7 @@ from raymoe.pretrained.source import Source
 from raymoe.run import mirror
 from raymoe.run.history import History
 from raymoe.run.store import CheckpointStore, best
-from raymoe.storage import Place, cause
+from raymoe.storage import StoragePath, reason
 
 RECORD, SOURCE, TOKENIZER, SWEEP = "run.json", "source.json", "tokenizer", "sweep.json"
 
@@ -27,7 +27,7 @@ RECORD, SOURCE, TOKENIZER, SWEEP = "run.json", "source.json", "tokenizer", "swee
 @dataclass(frozen=True)
 class SavedRun:
     config: Config  # as last trained, with run.dir where the folder is now
-    dir: Place
+    dir: StoragePath
     id: str
     corpus_record: dict[str, Any]
     earlier: list[dict[str, Any]]  # oldest first: a `step` after which a command changed `keys`, with their old values
@@ -47,7 +47,7 @@ class SavedRun:
     @property
     def reached(self) -> int:
         """The step of the newest checkpoint, or 0."""
-        return max((label.step for label in CheckpointStore(self.dir).labels()), default=0)
+        return max((label.step for label in CheckpointStore(self.dir).infos()), default=0)
 
     def records(self) -> list[dict[str, Any]]:
         return History(self.dir).records()
@@ -62,7 +62,7 @@ class SavedRun:
 
     def step(self, which: str | int = "last") -> int:
         """The step of a committed checkpoint: `last`, `best` or a number."""
-        labels = CheckpointStore(self.dir).labels()
+        labels = CheckpointStore(self.dir).infos()
         steps = [label.step for label in labels]
         if not steps:
             raise ConfigError(f"{self.dir} has no checkpoint yet.")
@@ -87,7 +87,7 @@ class SavedRun:
             return load_tokenizer(str(self.dir / TOKENIZER), specials)
         with tempfile.TemporaryDirectory() as folder:
             for file in files:
-                file.copy_to(Place(folder) / file.name)
+                file.copy_to(StoragePath(folder) / file.name)
             return load_tokenizer(folder, specials)
 
     def as_published(self, tokenizer: Tokenizer) -> Tokenizer:
@@ -107,7 +107,7 @@ class SavedRun:
         except ConfigError:
             raise
         except (OSError, ValueError, KeyError) as error:
-            raise ConfigError(f"{self.dir / SOURCE} is damaged, or cannot be read ({cause(error)}).") from error
+            raise ConfigError(f"{self.dir / SOURCE} is damaged, or cannot be read ({reason(error)}).") from error
         if name := self.config.model.init_from:
             with suppress(ConfigError):
                 source, keys = keep_source(name), self.config.model.flat()
@@ -131,17 +131,17 @@ def keep_source(name: str, tensors: Iterable[str] | None = None) -> KeptSource:
     return KeptSource.of(source, digest, tensors)
 
 
-def fork_point(fork_from: str) -> tuple[Place, str | int | None]:
+def parse_fork_from(fork_from: str) -> tuple[StoragePath, str | int | None]:
     """The parent's folder, and the checkpoint that `run.fork_from` names in it, if any."""
-    place = Place(fork_from)
+    place = StoragePath(fork_from)
     named = place.parent.name == "checkpoints" and re.fullmatch(r"best|step-([0-9]{1,18})", place.name)
     return (place.parent.parent, int(named[1]) if named[1] else "best") if named else (place, None)
 
 
-def read_run(location: str | Path | Place, key: str = "run.dir") -> SavedRun:
+def read_run(location: str | Path | StoragePath, key: str = "run.dir") -> SavedRun:
     """`key` is what the user called the location, for messages."""
     check_location(key, str(location))
-    folder = Place(location)
+    folder = StoragePath(location)
     folder.check_reachable(key)
     if (saved := find_run(folder)) is None:
         if (folder / SWEEP).exists():
@@ -150,7 +150,7 @@ def read_run(location: str | Path | Place, key: str = "run.dir") -> SavedRun:
     return saved
 
 
-def find_run(folder: Place) -> SavedRun | None:
+def find_run(folder: StoragePath) -> SavedRun | None:
     try:
         record = read_stored(folder / RECORD, "run")
         config = Config.from_stored(_moved(record["config"], folder))
@@ -160,16 +160,16 @@ def find_run(folder: Place) -> SavedRun | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise ConfigError(f"Cannot read {folder / RECORD}: {cause(error)}.") from error
+        raise ConfigError(f"Cannot read {folder / RECORD}: {reason(error)}.") from error
     except ConfigError as error:
         raise ConfigError(f"{folder} cannot be opened: {error}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"{folder / RECORD} is damaged, or is not raymoe's ({error}).") from error
 
 
-def _moved(values: dict[str, Any], folder: Place) -> dict[str, Any]:
+def _moved(values: dict[str, Any], folder: StoragePath) -> dict[str, Any]:
     """A sweep's trials share a cache beside them, which moves when the sweep does."""
-    was, cache = Place(values["run.dir"]), values["data.cache"]
+    was, cache = StoragePath(values["run.dir"]), values["data.cache"]
     if was != folder and cache == str(was.parent / "tokens") and (folder.parent / SWEEP).exists():
         cache = str(folder.parent / "tokens")
     return values | {"run.dir": str(folder), "data.cache": cache}

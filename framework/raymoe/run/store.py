@@ -14,14 +14,14 @@ from typing import Any
 
 from raymoe.config import CheckpointConfig, ConfigError
 from raymoe.migrations import read_stored, write_stored
-from raymoe.storage import BLOCK, Place, cause
+from raymoe.storage import BLOCK, StoragePath, reason
 
 MANIFEST, INDEX = "manifest.json", "index.json"
 TORCH_INDEX = ".metadata"  # for `dcp.load`. It is a pickle of torch's private classes, which may change
 
 
 @dataclasses.dataclass(frozen=True)
-class Label:
+class CheckpointInfo:
     """What decides whether a checkpoint stays."""
 
     step: int
@@ -31,14 +31,14 @@ class Label:
     healthy: int = 0  # the newest checkpoint whose weights are known to train. A run that diverges goes back to it
 
 
-def best(labels: Iterable[Label]) -> Label | None:
+def best(labels: Iterable[CheckpointInfo]) -> CheckpointInfo | None:
     """The first with the lowest loss, of those that were measured on the same rows as the newest."""
     measured = sorted((label for label in labels if label.val_loss is not None), key=lambda label: label.step)
     rivals = [label for label in measured if label.val_sequences == measured[-1].val_sequences]
     return min(rivals, key=lambda label: label.val_loss or 0.0, default=None)
 
 
-def to_keep(labels: list[Label], config: CheckpointConfig) -> list[Label]:
+def to_keep(labels: list[CheckpointInfo], config: CheckpointConfig) -> list[CheckpointInfo]:
     """Of labels in the order of their steps."""
     scheduled = [label for label in labels if label.scheduled]
     kept = {*scheduled[-(config.resolved().keep or 0) :], labels[-1]}
@@ -48,7 +48,7 @@ def to_keep(labels: list[Label], config: CheckpointConfig) -> list[Label]:
     return [label for label in labels if label in kept or label.step == labels[-1].healthy]
 
 
-def checksum(file: Place) -> int:
+def checksum(file: StoragePath) -> int:
     crc = 0
     with file.reading() as stream:
         while block := stream.read(BLOCK if file.remote else 2**22):
@@ -57,12 +57,12 @@ def checksum(file: Place) -> int:
 
 
 class CheckpointStore:
-    def __init__(self, run_dir: Place | Path) -> None:
-        self.root = Place(run_dir) / "checkpoints"
-        self.aside = Place(run_dir) / "set-aside"
+    def __init__(self, run_dir: StoragePath | Path) -> None:
+        self.root = StoragePath(run_dir) / "checkpoints"
+        self.aside = StoragePath(run_dir) / "set-aside"
         self.none_healthy = self.aside / "none-healthy"  # marks a run that has set all aside, until it starts again
 
-    def folder(self, step: int) -> Place:
+    def folder(self, step: int) -> StoragePath:
         return self.root / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
@@ -81,13 +81,13 @@ class CheckpointStore:
             raise ValueError(f"{MANIFEST} names a file outside its folder")
         return manifest
 
-    def labels(self) -> list[Label]:
+    def infos(self) -> list[CheckpointInfo]:
         """Of the checkpoints whose manifest is whole, oldest first. Refuses a newer format."""
         labels = []
         for step in reversed(self.steps()):
             if self.damage(step, slice(0)) is None:
                 with suppress(FileNotFoundError):  # a live run has just pruned it
-                    labels.append(Label(step, **self.manifest(step)["label"]))
+                    labels.append(CheckpointInfo(step, **self.manifest(step)["label"]))
         return labels
 
     def damage(self, step: int, share: slice = slice(None)) -> str | None:
@@ -104,10 +104,10 @@ class CheckpointStore:
         except (ValueError, KeyError) as error:
             return f"its manifest cannot be used: {error}"
         except OSError as error:  # which says nothing of the checkpoint, so it is no reason to go back to an older one
-            raise ConfigError(f"Cannot read the checkpoint {self.folder(step)}: {cause(error)}.") from error
+            raise ConfigError(f"Cannot read the checkpoint {self.folder(step)}: {reason(error)}.") from error
         return None
 
-    def commit(self, label: Label, progress: dict[str, int], files: dict[str, int]) -> None:
+    def commit(self, label: CheckpointInfo, progress: dict[str, int], files: dict[str, int]) -> None:
         """Makes a checkpoint of the files in its folder, given with their checksums."""
         folder = self.folder(label.step)
         if missing := files.keys() - {file.name for file in folder.children()}:
@@ -124,7 +124,7 @@ class CheckpointStore:
         """Whether it never held all of its tensors. The indexes are written after them, and the manifest last."""
         return not {file.name for file in self.folder(step).children()} & {MANIFEST, INDEX, TORCH_INDEX}
 
-    def set_aside(self, step: int) -> Place:
+    def set_aside(self, step: int) -> StoragePath:
         """Moves it to where nothing loads or removes it."""
         name = self.folder(step).name
         names = itertools.chain([name], (f"{name}-{again}" for again in itertools.count(2)))

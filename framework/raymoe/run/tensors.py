@@ -1,4 +1,4 @@
-"""The files of `torch.distributed.checkpoint`: its planners say who writes or reads what, and a Place stores it.
+"""The files of `torch.distributed.checkpoint`: its planners say who writes or reads what, and a StoragePath stores it.
 
 The library's own `async_save` compares or makes plans in Python at every save, has each worker copy even what another
 will write, and ends with a rename.
@@ -24,9 +24,9 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from raymoe.migrations import encode_stored, read_index
-from raymoe.run.peers import Peers
+from raymoe.run.io_group import IOGroup
 from raymoe.run.store import INDEX, TORCH_INDEX
-from raymoe.storage import BLOCK, Place
+from raymoe.storage import BLOCK, StoragePath
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,18 +41,18 @@ class Shard:
 class Plan:
     """Which worker writes which tensors. It holds for as long as the layout does. Replicated ones are shared out."""
 
-    def __init__(self, state: dict[str, Tensor], peers: Peers) -> None:
+    def __init__(self, state: dict[str, Tensor], group: IOGroup) -> None:
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        planner.set_up_planner(state, is_coordinator=peers.rank == 0)
-        self._plans = peers.gather(planner.create_local_plan())
-        if peers.rank == 0:
+        planner.set_up_planner(state, is_coordinator=group.rank == 0)
+        self._plans = group.gather(planner.create_local_plan())
+        if group.rank == 0:
             self._plans, self._metadata = planner.create_global_plan(self._plans)
-        self.names: list[str] = peers.scatter([[item.index.fqn for item in plan.items] for plan in self._plans])
-        self._file, self._alive = f"__{peers.rank}_0.distcp", peers.alive
+        self.names: list[str] = group.scatter([[item.index.fqn for item in plan.items] for plan in self._plans])
+        self._file, self._alive = f"__{group.rank}_0.distcp", group.alive
         self._indexed: list[list[int]] = []
         self._indexes: dict[str, bytes] = {}
 
-    def write_shard(self, folder: Place, tensors: Iterable[Tensor]) -> Shard:
+    def write_shard(self, folder: StoragePath, tensors: Iterable[Tensor]) -> Shard:
         """`tensors` are this worker's parts, in the order of `names`."""
         ends = []
         with (folder / self._file).writing() as stream:
@@ -67,7 +67,7 @@ class Plan:
                 self._alive()
         return Shard(self._file, summed.checksum, ends)
 
-    def write_index(self, folder: Place, shards: list[Shard]) -> dict[str, int]:
+    def write_index(self, folder: StoragePath, shards: list[Shard]) -> dict[str, int]:
         """On the first worker. Returns the checksums of all the files."""
         if self._indexed != (ends := [shard.ends for shard in shards]):
             self._indexed, self._indexes = ends, self._index_files(shards)
@@ -117,7 +117,10 @@ class _SummingStream:
 
 
 def read_tensors(
-    folder: Place, state: Mapping[str, Tensor], optional: Iterable[str] = (), alive: Callable[[], object] = lambda: None
+    folder: StoragePath,
+    state: Mapping[str, Tensor],
+    optional: Iterable[str] = (),
+    alive: Callable[[], object] = lambda: None,
 ) -> None:
     """Fills this worker's parts of `state`, from any layout. Raises ValueError if the files do not describe them."""
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, RaymoeError
 from raymoe.output import expendable_output
-from raymoe.run.settle import settle
+from raymoe.run.derived_keys import derive_keys
 from raymoe.signals import Signals
 from raymoe.train import train
 from raymoe.train.standalone import launched_workers
@@ -30,7 +30,7 @@ def parse(arguments: list[str]) -> Config:
             earlier = values[ROUTER] if isinstance(values.get(ROUTER), dict) else {}
             name, value = ROUTER, earlier | {name.removeprefix(f"{ROUTER}."): value}
         values[name] = value
-    return Config.from_flat(settle(values, chosen=values))
+    return Config.from_flat(derive_keys(values, chosen=values))
 
 
 def _value(name: str, text: str) -> Any:

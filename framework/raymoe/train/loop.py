@@ -17,10 +17,10 @@ from raymoe.run.arrival import arrive
 from raymoe.run.checkpoint import Checkpoints
 from raymoe.run.folder import Run, rewind_keys
 from raymoe.run.history import History, open_history
+from raymoe.run.io_group import IOGroup
 from raymoe.run.lock import RunLock
-from raymoe.run.peers import Peers
 from raymoe.run.store import CheckpointStore
-from raymoe.storage import Place, cause
+from raymoe.storage import StoragePath, reason
 from raymoe.train.events import Logged, Notice, Report, Started
 from raymoe.train.machine import peak_flops, tune_allocator
 from raymoe.train.metrics import Speed, is_sane, step_metrics
@@ -39,27 +39,27 @@ def run_worker(
     `alive` is called as long work goes on. With several workers, the default process group must exist. Only
     the first writes metrics and reports.
     """
-    peers = Peers(run.config.cluster.timeout_s, alive)
-    report = report if peers.rank == 0 else lambda event: None
-    history = open_history(run.lock) if peers.rank == 0 else None
-    while (record := _attempt(run, device, peers, history, report, stop)) is None:
+    group = IOGroup(run.config.cluster.timeout_s, alive)
+    report = report if group.rank == 0 else lambda event: None
+    history = open_history(run.lock) if group.rank == 0 else None
+    while (record := _attempt(run, device, group, history, report, stop)) is None:
         run = dataclasses.replace(run, changes=[], notices=[])  # they have been told
-    peers.close()  # not after an error: it could wait for a collective that will never end
+    group.close()  # not after an error: it could wait for a collective that will never end
     return record
 
 
 def _attempt(
-    run: Run, device: torch.device, peers: Peers, history: History | None, report: Report, stop: Callable[[], bool]
+    run: Run, device: torch.device, group: IOGroup, history: History | None, report: Report, stop: Callable[[], bool]
 ) -> dict[str, Any] | None:
     """Returns None if the checkpoint that it loaded cannot train, and an earlier one is to be tried."""
-    trainer = _trainer(run, device, peers)
-    checkpoints = Checkpoints(trainer, run.dir, peers, history.sync if history else lambda: None, run.lock.check)
+    trainer = _trainer(run, device, group)
+    checkpoints = Checkpoints(trainer, run.dir, group, history.sync if history else lambda: None, run.lock.check)
     try:
         with checkpoints:
             checkpoints.load_newest(report)
             _warn(checkpoints, report)
             loaded = dataclasses.replace(trainer.progress)
-            peers.on_first(lambda: rewind_keys(run, loaded.step))
+            group.on_rank_zero(lambda: rewind_keys(run, loaded.step))
             try:
                 return _steps(run, trainer, checkpoints, history, report, stop)
             except Diverged as error:
@@ -127,18 +127,20 @@ def _warn(checkpoints: Checkpoints, report: Report) -> None:
         report(Notice(text))
 
 
-def _trainer(run: Run, device: torch.device, peers: Peers) -> Trainer:
+def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
     config = run.config
-    corpus = peers.agree_patiently(lambda: arrive(run, peers.rank))
+    corpus = group.agree_patiently(lambda: arrive(run, group.rank))
     if device.type == "cpu":
         tune_allocator(config.parallel.shard)
         if config.train.precision in ("auto", "fp32"):
             library.build()  # now, so that the compiler's time is not counted as the first step's
-    resuming = peers.on_first(lambda: any(map(CheckpointStore(run.dir).is_committed, CheckpointStore(run.dir).steps())))
+    resuming = group.on_rank_zero(
+        lambda: any(map(CheckpointStore(run.dir).is_committed, CheckpointStore(run.dir).steps()))
+    )
     trainer = Trainer(config, corpus, device, pretrained=not resuming)
 
     def after_forward(*_: object) -> None:
-        peers.alive()
+        group.alive()
 
     trainer.model.register_forward_hook(after_forward)
     return trainer
@@ -168,7 +170,7 @@ def _traced(lock: RunLock, step: int, rank: int) -> Iterator[None]:
     trace = lock.folder / "traces" / f"step-{step}-worker-{rank}.json"
     try:
         with tempfile.TemporaryDirectory() as folder:
-            profile.export_chrome_trace(str(Place(folder) / trace.name))
-            (Place(folder) / trace.name).copy_to(trace)
+            profile.export_chrome_trace(str(StoragePath(folder) / trace.name))
+            (StoragePath(folder) / trace.name).copy_to(trace)
     except OSError as error:
-        raise TrainingError(f"Could not write {trace}: {cause(error)}.") from error
+        raise TrainingError(f"Could not write {trace}: {reason(error)}.") from error

@@ -8,7 +8,7 @@ from typing import ClassVar
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import key
 from raymoe.run.saved import SavedRun, read_run
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe_launch.loading import RunOptions, note
 from raymoe_launch.options import parse_options
 from raymoe_launch.report.digest import Digest, digest
@@ -37,7 +37,7 @@ class ReportOptions(RunOptions):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse_options(ReportOptions, "report", arguments)
-    place = Place(options.location)
+    place = StoragePath(options.location)
     place.check_reachable("run.dir")
     trials = read_trials(place)
     if trials is None:
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
     print(page)
 
 
-def _sweep(place: Place, trials: list[Trial], options: ReportOptions) -> list[Markup]:
+def _sweep(place: StoragePath, trials: list[Trial], options: ReportOptions) -> list[Markup]:
     """The table and the curves, and then the best trial's own page."""
     read: list[tuple[int, Digest]] = []
     best: list[Markup] = []

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from raymoe.run.settle import lacks_tokenizer
+from raymoe.run.derived_keys import lacks_tokenizer
 from raymoe_launch.report.markup import Markup, percent, printable, section, tag
 
 if TYPE_CHECKING:

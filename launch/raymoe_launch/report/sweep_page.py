@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 from raymoe_launch.report.charts import COLOURS, Line, chart
 from raymoe_launch.report.digest import Digest
 from raymoe_launch.report.markup import Markup, loss_text, section, table, tag
@@ -12,7 +12,7 @@ CURVES_OF = len(COLOURS)
 CHARTS = {"val_loss": "Validation loss", "loss": "Training loss", "grad_norm": "Gradient norm"}
 
 
-def sweep_page(place: Place, trials: list[Trial], read: list[tuple[int, Digest]], start: int) -> list[Markup]:
+def sweep_page(place: StoragePath, trials: list[Trial], read: list[tuple[int, Digest]], start: int) -> list[Markup]:
     """`read` has the rank and the metrics of each trial whose curves are drawn."""
     colours = {rank: colour for (rank, _), colour in zip(read, COLOURS, strict=False)}
     swept = list(dict.fromkeys(name for trial in trials for name in trial.overrides))

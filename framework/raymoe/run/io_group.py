@@ -27,13 +27,15 @@ def in_background(action: Callable[[], T]) -> Future[T]:
     return future
 
 
-class Peers:
+class IOGroup:
     """Every worker makes the same calls, from one thread at a time. `alive` tells a watchdog that work goes on."""
 
     def __init__(self, timeout_s: float, alive: Callable[[], object] = lambda: None) -> None:
-        self.rank, self.workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self._timeout_s, self.alive = timeout_s, alive
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)) if self.workers > 1 else None
+        self._group = (
+            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)) if self.world_size > 1 else None
+        )
 
     def close(self) -> None:
         if self._group is not None:
@@ -46,7 +48,7 @@ class Peers:
             result = action()
         except (OSError, RaymoeError) as error:
             failure = error
-        for each in self.share(failure):
+        for each in self.all_gather(failure):
             if each is not None:
                 raise each
         return result
@@ -54,23 +56,23 @@ class Peers:
     def agree_patiently(self, action: Callable[[], T]) -> T:
         """For work that may take one node far longer than the timeout. The workers keep showing that they live."""
         future = in_background(action)
-        while not all(self.share(bool(wait([future], min(1.0, self._timeout_s / 4)).done))):
+        while not all(self.all_gather(bool(wait([future], min(1.0, self._timeout_s / 4)).done))):
             self.alive()
         return self.agree(future.result)
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Runs `action` on the first worker, and gives all of them its result or failure."""
-        return self.share(self.agree(action if self.rank == 0 else lambda: None))[0]
+        return self.all_gather(self.agree(action if self.rank == 0 else lambda: None))[0]
 
-    def share(self, value: T) -> list[T]:
-        values = [value] * self.workers
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
         if self._group is not None:
             dist.all_gather_object(values, value, self._group)
         return values
 
     def gather(self, value: T) -> list[T]:
         """Only the first worker's result means anything."""
-        values = [value] * self.workers
+        values = [value] * self.world_size
         if self._group is not None:
             dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=self._group)
         return values

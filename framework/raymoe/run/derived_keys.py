@@ -10,20 +10,20 @@ from raymoe.pretrained.adoption import adopt
 from raymoe.pretrained.equivalence import DEFAULTS, SHAPES
 from raymoe.pretrained.shards import check_weights
 from raymoe.pretrained.source import Source
-from raymoe.storage import Place
+from raymoe.storage import StoragePath
 
 if TYPE_CHECKING:  # these load numpy, which `launch plan` can spare
     from raymoe.data.tokenizer import Tokenizer
     from raymoe.run.saved import SavedRun
 
-__all__ = ["check_weights", "is_pretokenised", "lacks_tokenizer", "settle", "tokenizer_of", "with_index_types"]
+__all__ = ["check_weights", "derive_keys", "is_pretokenised", "lacks_tokenizer", "tokenizer_of", "with_index_types"]
 
 BYTES = 256
 SOURCES = ("model.init_from", "data.tokenizer")
 
 
-def settle(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str, Any]:
-    """Takes and returns flat keys, some or all. Settling twice changes nothing.
+def derive_keys(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str, Any]:
+    """Takes and returns flat keys, some or all. A second call changes nothing.
 
     A key at its default gives way, unless it is among those that the user has `chosen`. A run that resumes, or a
     fork's parent, answers in place of the sources that it has kept.
@@ -33,22 +33,22 @@ def settle(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str,
     if any(name == "" or not isinstance(name, str | None) for name in names):
         return dict(values)  # the config says what is wrong with them
     if set(names) <= {None, "bytes"}:
-        return _settle(values, chosen, None)
+        return _derive(values, chosen, None)
     if holder := next(_holders(values, _named_runs(values)), None):
-        return _settle(values, chosen, holder)
+        return _derive(values, chosen, holder)
     try:
-        return _settle(values, chosen, None)
+        return _derive(values, chosen, None)
     except ConfigError:  # the source may be gone, and the run's folder not known without it
         options = []
         for holder in _holders(values, _runs_around(values)):
             with suppress(ConfigError):
-                options.append(_settle(values, chosen, holder))
+                options.append(_derive(values, chosen, holder))
         if not options:
             raise
         return min(options, key=lambda option: sum(option.get(name, own) != own for name, own in DEFAULTS.items()))
 
 
-def _settle(values: Mapping[str, Any], chosen: Collection[str], holder: "SavedRun | None") -> dict[str, Any]:
+def _derive(values: Mapping[str, Any], chosen: Collection[str], holder: "SavedRun | None") -> dict[str, Any]:
     values, (init_from, tokenizer) = dict(values), (values.get(key) for key in SOURCES)
     if holder:
         if init_from:
@@ -80,25 +80,25 @@ def _adopt_as_before(holder: "SavedRun", values: dict[str, Any], chosen: Collect
     return values | {name: stored[name] for name in ("model.init_from", *left_open)}
 
 
-def _named_runs(values: Mapping[str, Any]) -> Iterator[Place]:
-    from raymoe.run.saved import fork_point
+def _named_runs(values: Mapping[str, Any]) -> Iterator[StoragePath]:
+    from raymoe.run.saved import parse_fork_from
 
     for key in ("run.dir", "run.fork_from"):
         if isinstance(location := values.get(key), str) and location:
             with suppress(ConfigError):  # it is refused when the run is opened
-                folder = fork_point(location)[0]
+                folder = parse_fork_from(location)[0]
                 folder.check_reachable(key)
                 yield folder
 
 
-def _runs_around(values: Mapping[str, Any]) -> Iterator[Place]:
+def _runs_around(values: Mapping[str, Any]) -> Iterator[StoragePath]:
     """The default folders, and the trials of sweeps."""
     with suppress(OSError):
-        for folder in _named_runs(values) if values.get("run.dir") else Place("runs").children():
+        for folder in _named_runs(values) if values.get("run.dir") else StoragePath("runs").children():
             yield from (folder, *folder.children())
 
 
-def _holders(values: Mapping[str, Any], folders: Iterator[Place]) -> Iterator["SavedRun"]:
+def _holders(values: Mapping[str, Any], folders: Iterator[StoragePath]) -> Iterator["SavedRun"]:
     """The runs there that have a checkpoint, and that began with the same model or else the same tokenizer."""
     from raymoe.run.saved import find_run
 
@@ -183,7 +183,7 @@ def _vocab(values: Mapping[str, Any], fixed: bool) -> dict[str, Any]:
 
         needed = load_tokenizer(name).vocab
         if vocab == ModelConfig.vocab and not fixed:
-            return {"model.vocab": max(needed, vocab)}  # never fewer: a chosen 256 must survive a second settling
+            return {"model.vocab": max(needed, vocab)}  # never fewer: a chosen 256 must survive a second call
     if isinstance(vocab, int) and vocab < needed:
         way_out = "Use the model's own tokenizer." if values.get("model.init_from") else "Leave model.vocab out."
         raise ConfigError(f"model.vocab={vocab} is below the {needed} ids of data.tokenizer={name}. {way_out}")

@@ -1,0 +1,157 @@
+"""What a command's keys mean for a stored run: which folder they name, what `auto` stands for, and what has changed.
+
+It only reads, and needs no torch.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from raymoe.config import Config, ConfigError, DataConfig
+from raymoe.config.keys import AUTO, Role
+from raymoe.pretrained.families import read_config
+from raymoe.pretrained.source import Source
+from raymoe.run.saved import SavedRun, find_run, parse_fork_from, read_run
+from raymoe.storage import StoragePath
+
+ROLES = Config.roles()
+BALANCE = "model.moe.balance_weight"
+
+
+def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The same keys, with paths that hold in any working folder. A value that the config would refuse stays."""
+    values = dict(values)
+    with suppress(ConfigError):
+        data = {name: value for name, value in values.items() if name.startswith(DataConfig.prefix)}
+        values |= {name: value for name, value in DataConfig.from_flat(data).absolute().flat().items() if name in data}
+    for name in ("run.dir", "run.fork_from", "data.cache"):
+        if isinstance(values.get(name), str):
+            values[name] = str(StoragePath(values[name]))
+    return values
+
+
+def default_name(values: Mapping[str, Any]) -> str:
+    """A hash of the keys that decide the result. Defaults are left out, so a release that adds a key keeps it."""
+    defaults = Config().flat()
+    deciding = {
+        name: value
+        for name, value in with_absolute_paths(values).items()
+        if value != defaults.get(name) and decides_result(name)
+    }
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def find_default_folder(
+    values: Mapping[str, Any],
+    named: Callable[[str], StoragePath],
+    stored: Callable[[StoragePath], Mapping[str, Any] | None],
+) -> StoragePath:
+    """The folder that is `named` after these keys. A key may spell out what `auto` chose for an existing folder, whose
+    name leaves that key out. So the folder is still found after the rule for `auto` has changed."""
+    spelled = [name for name in Config.auto_keys() if values.get(name, AUTO) != AUTO and decides_result(name)]
+    for count in range(len(spelled) + 1):
+        for names in itertools.combinations(spelled, count):
+            folder = named(default_name({**values, **dict.fromkeys(names, AUTO)}))
+            if (found := stored(folder)) is not None and all(found.get(name, AUTO) == values[name] for name in names):
+                return folder
+    return named(default_name(values))
+
+
+def folder_of(config: Config) -> StoragePath:
+    if config.run.dir:
+        return StoragePath(config.run.dir)
+    values = config.flat()
+    if not (config.model.init_from or config.run.fork_from):  # nothing else could have decided them
+        values |= {name: AUTO for name, value in config.defaults_here().items() if values[name] == value}
+
+    def stored(folder: StoragePath) -> Mapping[str, Any] | None:
+        saved = find_run(folder)
+        return saved.config_at(0).flat() if saved else None
+
+    return find_default_folder(values, lambda name: StoragePath("runs") / name, stored)
+
+
+def resolve_auto(config: Config, begun: SavedRun | None, reached: int = 0) -> Config:
+    """`auto` takes the value that the run had when it `reached` its newest checkpoint, a parent's next, and today's
+    rule last. The data's own keys may stay open until it is read."""
+    if begun:
+        return fill_auto(config, begun.config_at(reached).flat())
+    if config.run.fork_from:
+        folder, named = parse_fork_from(config.run.fork_from)
+        parent = read_run(folder, "run.fork_from")
+        config = fill_auto(
+            config, _inherited(parent.config_at(parent.step("last" if named is None else named)), config)
+        )
+    if config.model.init_from and config.model.moe.balance_weight == AUTO:
+        weight = read_config(Source(config.model.init_from)).balance_weight
+        config = fill_auto(config, {} if weight is None else {BALANCE: weight})
+    return config.resolved()
+
+
+def preview(config: Config) -> Config:
+    """What a training would resolve now. A run that cannot be read leaves `auto` as it is."""
+    with suppress(ConfigError):
+        folder = folder_of(config)
+        folder.check_reachable("run.dir")
+        saved = find_run(folder)
+        begun = saved if saved and saved.has_begun else None
+        return resolve_auto(config, begun, begun.reached if begun else 0)
+    return config
+
+
+def _inherited(parent: Config, fork: Config) -> dict[str, Any]:
+    """How the parent cut and split its data says nothing of other data. Its files under another path are known only
+    once they are read."""
+    old, new = ({source.path for source in each.data.absolute().named_sources().values()} for each in (parent, fork))
+    return {
+        name: value
+        for name, value in parent.flat().items()
+        if decides_result(name) and (old & new or not name.startswith("data."))
+    }
+
+
+def fill_auto(config: Config, given: Mapping[str, Any]) -> Config:
+    """With the `given` values for its keys that are `auto`. They come from a stored run, so no limit judges them."""
+    values = config.flat()
+    open_keys = [name for name in Config.auto_keys() if values[name] == AUTO and name in given]
+    return Config.from_stored(values | {name: given[name] for name in open_keys})
+
+
+def changed_keys(before: Config, after: Config) -> dict[str, str]:
+    """By key, in words. A folder may move, so `run.dir` is not among them."""
+    old = before.flat()
+    return {
+        name: f"{name} from {old[name]} to {value}"
+        for name, value in after.flat().items()
+        if old[name] != value and name != "run.dir"
+    }
+
+
+def changed_results(before: Config, after: Config) -> dict[str, str]:
+    """The changes after which the results of `before` are not those of `after`. Data is judged by its tokens."""
+    return {
+        name: text
+        for name, text in changed_keys(before, after).items()
+        if ROLES[name] not in (Role.NEUTRAL, Role.DATA) and name != "run.fork_from"
+    }
+
+
+def decides_result(name: str) -> bool:
+    return name not in ROLES or ROLES[name].decides_result  # an unknown key is refused later
+
+
+def incompatible_keys(parent: Config, fork: Config) -> list[str]:
+    """The keys by which the parent's weights would not fit the fork, or would compute something else in it."""
+    old, new = parent.model, fork.model
+    harmless = {
+        "model.kv_heads": old.key_value_heads == new.key_value_heads,
+        "model.head_dim": old.head_width == new.head_width,
+        "model.dense_hidden": not old.dense_layers or old.mlp_hidden == new.mlp_hidden,
+        "model.rope_theta": new.seq_len > old.seq_len,
+        "model.depth.skip": bool(old.depth.skip and new.depth.skip),
+        "model.moe.bias_rate": new.moe.bias_rate > 0,  # a new bias starts at zero, but a learned one cannot be dropped
+    }
+    return [name for name in changed_keys(parent, fork) if ROLES[name] is Role.WEIGHTS and not harmless.get(name)]
