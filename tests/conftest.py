@@ -11,6 +11,8 @@ from raymoe.ops import library
 from tests.runs import write_text
 from tests.workers import Workers
 
+pytest_plugins = ["tests.ray_cluster"]
+
 TESTS = Path(__file__).parent
 SLOWEST_FIRST = ("cluster", "launch", "promises", "run", "train", "test_benchmarks.py", "ops", "moe", "testing")
 _pools = {}

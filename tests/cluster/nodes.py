@@ -62,6 +62,10 @@ class Nodes:
     def __exit__(self, *_):
         self.close()
 
+    @property
+    def keys(self):
+        return {"cluster.address": self.address, "cluster.device": "cpu"}
+
     def add(self, name, cores=1, gpus=0, env=(), wait=True):
         """Starts a node, or one that was killed. Its `gpus` are only a number that Ray believes."""
         prefix = [*HIDING, self.desk] if self.isolated else []
