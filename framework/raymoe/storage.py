@@ -1,14 +1,15 @@
-"""A file or folder, on a file system or in S3, with only the operations that both have: no rename and no append."""
+"""Files on a disk or in S3: one kind of path, the commit that makes them appear whole, and the lock on a folder."""
 
 import copy
 import errno
+import fcntl
 import functools
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,10 +18,14 @@ from raymoe.config.saving import check_location
 
 BLOCK = 2**26
 _S3 = "s3://"
+_KEY_ADVICE = "Check that AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION are set, and right for this bucket."
 
 
 class StoragePath:
-    """Every failure is an OSError, and a missing file a FileNotFoundError. Writing makes the folders above."""
+    """A file or a folder, with only the operations that a disk and S3 both have: no rename and no append.
+
+    Every failure is an OSError, and a missing file a FileNotFoundError. Writing makes the folders above.
+    """
 
     def __init__(self, location: "str | Path | StoragePath") -> None:
         text = str(location)
@@ -117,12 +122,9 @@ class StoragePath:
         try:
             with open(partial, "wb") as stream:
                 yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            os.replace(partial, path)
+            _rename_durably({partial: path})
         finally:
             partial.unlink(missing_ok=True)
-        _sync_folder(path.parent)
 
     def read_bytes(self) -> bytes:
         with self.reading() as stream:
@@ -157,11 +159,55 @@ class StoragePath:
                 (_client().delete_dir if kind == "Directory" else _client().delete_file)(self._path)
 
 
-_KEY_ADVICE = "Check that AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION are set, and right for this bucket."
+def commit(
+    staging: StoragePath | Path, folder: StoragePath | Path, *, marker: str, check: Callable[[], None] = lambda: None
+) -> None:
+    """Puts the files of `staging` into `folder`. `marker` goes last, so even after a crash it shows them whole.
+
+    On a disk they are renamed, so both folders must be on one file system. To or from S3 they are copied.
+    `check` may raise to call it off, just before the first file appears.
+    """
+    staging, folder = StoragePath(staging), StoragePath(folder)
+    files = sorted(staging.children(), key=lambda file: file.name == marker)
+    if staging.remote or folder.remote:
+        check()
+        for file in files:
+            file.copy_to(folder / file.name)
+    else:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        _rename_durably({Path(file): Path(folder / file.name) for file in files}, check)
+
+
+@contextmanager
+def lock_folder(folder: Path, key: str, *, refusal: str | None = None) -> Iterator[None]:
+    """Makes the folder that `key` names, and holds its `flock`. One that it made and that stays empty is removed again.
+
+    If the lock is taken, it raises ConfigError(refusal), or waits if there is no `refusal`.
+    """
+    try:
+        made = [outer for outer in (folder, *folder.parents) if not outer.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"{key}={folder} cannot be made a folder: {reason(error)}.") from error
+    with ExitStack() as cleanup:
+        cleanup.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except BlockingIOError:
+            raise ConfigError(refusal) from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                for outer in made:
+                    outer.rmdir()
 
 
 def reason(error: BaseException) -> str:
-    """The reason alone, to go inside a sentence that names the place."""
+    """An error's text without its number and file name, for a sentence that names the file."""
     return (getattr(error, "strerror", None) or str(error)).rstrip(". ")
 
 
@@ -174,12 +220,22 @@ def node_scratch() -> Path:
     return folder
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _rename_durably(targets: dict[Path, Path], check: Callable[[], None] = lambda: None) -> None:
+    """Each file is on the disk before it has its name, and each name before the next one is given."""
+    for file in targets:
+        _fsync(file)
+    check()
+    for file, target in targets.items():
+        os.replace(file, target)
+        _fsync(target.parent)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # some network file systems cannot
             raise
     finally:
         os.close(descriptor)

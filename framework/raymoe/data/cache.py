@@ -16,6 +16,7 @@ from raymoe.data.chunks import Chunk
 from raymoe.data.content import Stamps, digest_of
 from raymoe.data.corpus import ENDS, MANIFEST, POSITION, READER, RESPONSES, TOKENS, Manifest, Part, file_digest
 from raymoe.data.progress import Progress
+from raymoe.storage import commit
 
 STAGING = ".raymoe-building-"
 ABANDONED_AFTER_S = 3600
@@ -31,12 +32,7 @@ def building(folder: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=STAGING, dir=existing) as temporary:
             staging = Path(temporary)
             yield staging
-            # The manifest moves last. Rival builders move in the same bytes, so they need no lock.
-            folder.mkdir(parents=True, exist_ok=True)
-            for file in sorted(staging.iterdir(), key=lambda file: file.name == MANIFEST):
-                with open(file, "rb") as stream:
-                    os.fsync(stream.fileno())
-                os.replace(file, folder / file.name)
+            commit(staging, folder, marker=MANIFEST)  # rival builders commit the same bytes, so they need no lock
     except OSError as error:
         raise ConfigError(
             f"data.cache: cannot write the tokens to {folder.parent}: {error.strerror}."

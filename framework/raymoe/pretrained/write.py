@@ -1,10 +1,8 @@
 """Writes a whole model as sharded safetensors, into a folder that has a config.json only once all else is there."""
 
 import contextlib
-import fcntl
 import json
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.pretrained.names import Naming, Piece, all_pieces
 from raymoe.pretrained.shards import INDEX
+from raymoe.storage import commit, lock_folder
 
 if TYPE_CHECKING:  # a folder is refused before torch is loaded
     import torch
@@ -29,34 +28,17 @@ def new_folder(name: str) -> Iterator[Path]:
     if "://" in name:
         raise ConfigError("to is a URL, but must be a folder on this machine. Export there, and then upload it.")
     folder = Path(name).expanduser().absolute()
-    made = [outer for outer in (folder, *folder.parents) if not outer.exists()]
-    with contextlib.ExitStack() as cleanup:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(folder, os.O_RDONLY)
-        except OSError as error:
-            raise ConfigError(f"to={folder} cannot be made a folder: {error.strerror}.") from error
-        cleanup.callback(os.close, lock)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"to={folder} is being written by another command. Use another folder.") from None
-        except OSError:  # some cluster file systems have no locks
-            pass
-        cleanup.callback(_remove_if_empty, made)
+    busy = f"to={folder} is being written by another command. Use another folder."
+    with lock_folder(folder, "to", refusal=busy):
         _refuse_if_taken(folder)
         staging = folder / STAGING
         shutil.rmtree(staging, ignore_errors=True)  # of an export that was killed
         staging.mkdir()
-        cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
-        yield staging
-        files = sorted(staging.iterdir(), key=lambda file: file.name == "config.json")
-        for file in files:
-            with open(file, "rb") as stream:
-                os.fsync(stream.fileno())
-        _refuse_if_taken(folder)
-        for file in files:
-            file.rename(folder / file.name)
+        try:
+            yield staging
+            commit(staging, folder, marker="config.json", check=lambda: _refuse_if_taken(folder))
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_model(
@@ -114,9 +96,3 @@ def _refuse_if_taken(folder: Path) -> None:
         raise ConfigError(
             f"to={folder} already holds {taken[0]}. Nothing is overwritten, so use a new or empty folder."
         )
-
-
-def _remove_if_empty(folders: list[Path]) -> None:
-    with contextlib.suppress(OSError):
-        for folder in folders:
-            folder.rmdir()

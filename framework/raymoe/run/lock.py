@@ -1,20 +1,19 @@
 """Keeps a second command out of a folder: by `flock` on a file system, and by a lease that is renewed in S3."""
 
-import fcntl
 import os
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from raymoe.config import ConfigError, TrainingError
 from raymoe.migrations import read_stored, write_stored
-from raymoe.storage import StoragePath, reason
+from raymoe.storage import StoragePath, lock_folder, reason
 
 LEASE, TURN = "lease.json", "turn.json"
 RENEW_S = 2.0
@@ -62,34 +61,15 @@ class RunLock:
             )
 
 
-def locked(folder: StoragePath) -> AbstractContextManager[RunLock]:
-    """Raises ConfigError if the folder is in use. A folder that stays empty is not left behind."""
-    return _leased(folder) if folder.remote else _flocked(folder)
-
-
 @contextmanager
-def _flocked(folder: StoragePath) -> Iterator[RunLock]:
-    path = Path(folder)
-    try:
-        made = [outer for outer in (path, *path.parents) if not outer.exists()]
-        path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise ConfigError(f"run.dir={folder} cannot be made a folder: {reason(error)}.") from error
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise _in_use(folder, "") from None
-    except OSError:  # some cluster file systems have no locks
-        pass
-    try:
-        yield RunLock(folder)
-    finally:
-        with suppress(OSError):
-            for outer in made:
-                outer.rmdir()
-        os.close(descriptor)
+def locked(folder: StoragePath) -> Iterator[RunLock]:
+    """Raises ConfigError if the folder is in use. A folder that stays empty is not left behind."""
+    if folder.remote:
+        with _leased(folder) as lock:
+            yield lock
+    else:
+        with lock_folder(Path(folder), "run.dir", refusal=str(_in_use(folder, ""))):
+            yield RunLock(folder)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A token cache in S3 is read through a copy on each node, since batches come from mapped files."""
 
-import fcntl
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
 from raymoe.data.sampler import tell_of_long_pairs
 from raymoe.data.tokenizer import Tokenizer
-from raymoe.storage import StoragePath, node_scratch, reason
+from raymoe.storage import StoragePath, commit, lock_folder, node_scratch, reason
 
 
 def shared_cache(config: Config) -> StoragePath:
@@ -44,8 +43,7 @@ def prepare(
     def fetch_part(name: str) -> None:
         with _one_copier(cache):
             if not (root / name / MANIFEST).exists() and (cache / name / MANIFEST).exists():
-                for file in sorted((cache / name).children(), key=lambda file: file.name == MANIFEST):
-                    file.copy_to(root / name / file.name)
+                commit(cache / name, root / name, marker=MANIFEST)
 
     fetch = fetch_part if cache.remote else lambda name: None
     corpus = prepare_corpus(
@@ -93,8 +91,7 @@ def fetch(corpus: Corpus, cache: StoragePath, *, checked: bool = False) -> Corpu
 @contextmanager
 def _one_copier(cache: StoragePath) -> Iterator[None]:
     try:
-        with open(node_scratch() / "tokens.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with lock_folder(node_scratch(), "TMPDIR"):
             yield
     except OSError as error:
         raise ConfigError(f"Cannot copy the tokens in {cache} to this node: {reason(error)}.") from error
