@@ -1,12 +1,15 @@
 """Writes to a terminal, pipe or log that may be gone or full. Losing the text must not cost the run."""
 
 import contextlib
+import importlib.util
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
+QUIET_S, PIPED_S = 2.0, 30.0  # before progress shows, and between its lines in a pipe
 _dropping = threading.RLock()
 
 
@@ -21,6 +24,58 @@ def write(stream: TextIO | None, text: str) -> OSError | None:
         _drop_unwritten(stream)
         return error
     return None
+
+
+def tell(text: str) -> None:
+    write(sys.stderr, f"{text}\n")
+
+
+class Progress:
+    """How far a long read has come, on stderr: rich's bar on a terminal, and elsewhere a line now and then."""
+
+    def __init__(self, doing: str, total_bytes: int) -> None:
+        self._doing, self._total, self._done = doing, total_bytes, 0
+        self._started = time.monotonic()
+        self._due, self._told = self._started + QUIET_S, False
+        self._bar: Any = None
+        # A trial of a sweep has its own thread, and shares the terminal with the sweep's display.
+        self._live = sys.stderr and sys.stderr.isatty() and threading.current_thread() is threading.main_thread()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        if (self._bar or self._told) and failure is None:
+            tell(f"{self._doing}: {self._total / 1e6:,.0f} MB in {time.monotonic() - self._started:,.0f} s")
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if self._bar:
+            self._bar.advance(self._bar.task_ids[0], size)
+        elif (now := time.monotonic()) >= self._due and self._done and not self._start_bar():
+            self._due, self._told, rate = now + PIPED_S, True, self._done / (now - self._started)
+            left = max(self._total - self._done, 0) / rate
+            wait = f"{left:.0f} s" if left < 120 else f"{left / 60:,.0f} min"
+            amount = f"{self._done / 1e6:,.0f} of {self._total / 1e6:,.0f} MB"
+            tell(f"{self._doing}: {amount}, {rate / 1e6:,.1f} MB/s, {wait} left")
+
+    def _start_bar(self) -> bool:
+        if not (self._live and importlib.util.find_spec("rich")):
+            return False
+        from rich import console, progress
+
+        columns = progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
+        title, terminal = progress.TextColumn("{task.description}", markup=False), console.Console(stderr=True)
+        if not terminal.is_interactive:  # TERM=dumb, where rich would show nothing until the end
+            return False
+        self._bar = progress.Progress(
+            title, progress.BarColumn(), *columns, console=terminal, transient=True, redirect_stdout=False
+        )
+        self._bar.add_task(self._doing, total=self._total, completed=self._done)
+        self._bar.start()
+        return True
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def test_the_cluster_makes_the_cache_that_one_machine_does(nodes, keys, tmp_path
     expected = samples.cached(prepare_corpus(config, tmp_path / "here"))
     with monkeypatch.context() as patch:
         patch.setattr(tokenizing, "tokenize_here", lambda job: pytest.fail("the driver tokenised"))
-        assert samples.cached(prepare_corpus(config, tmp_path / "ray", spread=tokenizing.tokenize_on_ray)) == expected
+        assert samples.cached(prepare_corpus(config, tmp_path / "ray", tokenize=tokenizing.tokenize_on_ray)) == expected
     output = capfd.readouterr()
     assert not [line for line in (output.out + output.err).splitlines() if not line.startswith("Tokenising")]
 
@@ -52,7 +52,7 @@ def test_the_first_bad_record_is_reported_with_its_line(nodes, keys, tmp_path):
     (nodes.shared / "bad.jsonl").write_bytes((samples.pairs(zip(TEXTS, TEXTS, strict=True)) + b"{}\n") * 2)
     config = DataConfig(path=str(nodes.shared / "bad.jsonl"), **keys)
     with pytest.raises(ConfigError, match=r"^data\.path: .*bad\.jsonl, line 301: it has no field 'question'"):
-        prepare_corpus(config, tmp_path / "tokens", spread=tokenizing.tokenize_on_ray)
+        prepare_corpus(config, tmp_path / "tokens", tokenize=tokenizing.tokenize_on_ray)
     assert not list(tmp_path.iterdir())
 
 
@@ -60,6 +60,6 @@ def test_files_that_the_nodes_do_not_see_are_tokenised_by_the_driver(nodes, keys
     if not nodes.isolated:
         pytest.skip("needs mount namespaces")
     config = DataConfig(path=write_shards(nodes.desk / "set"), **keys)
-    corpus = prepare_corpus(config, tmp_path / "ray", spread=tokenizing.tokenize_on_ray)
+    corpus = prepare_corpus(config, tmp_path / "ray", tokenize=tokenizing.tokenize_on_ray)
     assert samples.cached(corpus) == samples.cached(prepare_corpus(config, tmp_path / "here"))
     assert capsys.readouterr().err.count("a node does not see") == 1

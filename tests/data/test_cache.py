@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Corpus, Sampler, content, prepare, prepare_corpus, progress, tokenize_here
+from raymoe.data import Corpus, Sampler, prepare, prepare_corpus, tokenize_here
 from raymoe.data import cache as builder
 from tests.data import samples
 
@@ -87,11 +87,11 @@ def test_all_that_decides_the_tokens_is_in_the_key(corpus_of, tokenizer_folders)
 
 
 def test_a_large_source_is_read_again_only_when_it_has_changed(corpus_of, tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(content, "LARGE", len(TEXT))
+    monkeypatch.setattr(builder, "LARGE", len(TEXT))
     first, file = corpus_of(TEXT), tmp_path / "text.txt"
     with monkeypatch.context() as patch:
         patch.setattr(hashlib, "file_digest", lambda file, _: pytest.fail(f"{file} was read"))
-        patch.setattr(content.Content, "_read", lambda _: pytest.fail("the source was read"))
+        patch.setattr(builder.Content, "_read", lambda _: pytest.fail("the source was read"))
         assert prepare_corpus(DataConfig(path=str(file)), cache) == first
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:  # an edit that keeps the size and the time, as `cp -p` may
@@ -104,7 +104,7 @@ def test_a_large_source_is_read_again_only_when_it_has_changed(corpus_of, tmp_pa
 @pytest.mark.parametrize("damage", ["removed", "cut", "altered"])
 @pytest.mark.parametrize("large", [1, 1 << 20])
 def test_a_damaged_cache_is_rebuilt(corpus_of, cache, tmp_path, monkeypatch, name, damage, large):
-    monkeypatch.setattr(content, "LARGE", large)
+    monkeypatch.setattr(builder, "LARGE", large)
     corpus = corpus_of(TEXT)
     whole, file = contents(corpus), folder_of(corpus) / name
     time.sleep(0.005)  # a file's times come from a coarse clock
@@ -147,7 +147,7 @@ def test_a_killed_builders_files_never_look_whole_and_are_removed_but_a_live_one
         def until_killed(job):
             yield next(tokenize_here(job))
             os.kill(os.getpid(), 9)
-        prepare_corpus(DataConfig(path="text.txt"), sys.argv[1], spread=until_killed)"""
+        prepare_corpus(DataConfig(path="text.txt"), sys.argv[1], tokenize=until_killed)"""
     (tmp_path / "text.txt").write_bytes(TEXT)
     assert subprocess.run([sys.executable, "-c", script, cache], cwd=tmp_path).returncode == -signal.SIGKILL
     (killed,), live = list(tmp_path.glob(f"{builder.STAGING}*")), cache / f"{builder.STAGING}live"
@@ -181,7 +181,7 @@ def test_a_corpus_that_changes_during_the_build_is_refused(tmp_path, cache):
 
     (tmp_path / "text.txt").write_bytes(TEXT)
     with pytest.raises(ConfigError, match="changed while it was read"):
-        prepare_corpus(DataConfig(path=str(tmp_path / "text.txt")), cache, spread=while_it_grows)
+        prepare_corpus(DataConfig(path=str(tmp_path / "text.txt")), cache, tokenize=while_it_grows)
     assert not cache.exists()
 
 
@@ -190,26 +190,10 @@ def test_a_bad_source_does_not_cost_the_work_on_those_before_it(tmp_path, cache)
     (tmp_path / "b.jsonl").write_text("{")
     with pytest.raises(ConfigError, match=r"data\.sources\[1\]: .*line 1"):
         prepare_corpus(DataConfig(sources=[{"path": str(tmp_path / name)} for name in ("a.txt", "b.jsonl")]), cache)
-    prepare_corpus(DataConfig(path=str(tmp_path / "a.txt")), cache, spread=lambda job: pytest.fail("built again"))
+    prepare_corpus(DataConfig(path=str(tmp_path / "a.txt")), cache, tokenize=lambda job: pytest.fail("built again"))
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(corpus_of, cache):
     cache.parent.write_text("a file")
     with pytest.raises(ConfigError, match=r"data\.cache: cannot write the tokens to .*run/tokens"):
         corpus_of(TEXT)
-
-
-@pytest.mark.parametrize(("terminal", "seconds", "updates"), [(False, 1, 0), (False, 100, 4), (True, 100, 99)])
-def test_progress_is_redrawn_on_a_terminal_and_is_plain_and_rare_in_a_pipe(
-    monkeypatch, capsys, terminal, seconds, updates
-):
-    now = [0]
-    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    with progress.Progress("Reading", seconds * 10**6) as shown:
-        for now[0] in range(1, seconds + 1):
-            shown.advance(10**6)
-    output = capsys.readouterr().err
-    assert output.count(" left") == updates
-    assert ("Reading: 2 of 100 MB, 1.0 MB/s, 98 s left" in output) == ("100 MB in 100 s" in output) == bool(updates)
-    assert (output.count("\n"), "\r" in output) == ((1, True) if terminal else (updates + bool(updates), False))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Sampler, flat, mapped, megatron, prepare_corpus
+from raymoe.data import Sampler, bin_files, mapped_arrays, prepare_corpus
 from raymoe.run.derived_keys import derive_keys, lacks_tokenizer
 from tests.data import samples
 
@@ -20,7 +20,7 @@ def saved_by_numpy(array):
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int32", "int64"])
 def test_shards_are_read_end_to_end_where_they_lie(tmp_path, cache, monkeypatch, dtype):
-    monkeypatch.setattr(mapped, "OPEN_FILES", 2)
+    monkeypatch.setattr(mapped_arrays, "OPEN_FILES", 2)
     (tmp_path / "set").mkdir()
     (tmp_path / "set" / "0.idx").write_bytes(b"\0\0")
     for number, shard in enumerate(np.split(IDS, [50, 50, 52, 53, 120])):
@@ -38,7 +38,7 @@ def test_shards_are_read_end_to_end_where_they_lie(tmp_path, cache, monkeypatch,
 
 @pytest.mark.parametrize("packing", [True, False])
 def test_documents_end_at_the_tokenizers_eos(corpus_of, tokenizer_folders, monkeypatch, packing):
-    monkeypatch.setattr(flat, "TOKENS_AT_ONCE", 7)
+    monkeypatch.setattr(bin_files, "TOKENS_AT_ONCE", 7)
     keys = {"tokenizer": tokenizer_folders["byte-level"], "packing": packing, "isolate_documents": packing}
     keys["holdout"] = "tail"
     text = corpus_of(samples.jsonl({"text": text} for text in samples.sentences(30)), "a.jsonl", **keys)
@@ -125,7 +125,7 @@ def test_megatrons_index_gives_the_type_and_the_ends(tmp_path, cache, capsys, dt
 
 @pytest.mark.parametrize("at_once", [1, 2, 100])
 def test_megatrons_documents_may_have_many_sequences_or_none_and_lie_in_shards(tmp_path, cache, monkeypatch, at_once):
-    monkeypatch.setattr(megatron, "AT_ONCE", at_once)
+    monkeypatch.setattr(bin_files, "SEQUENCES_AT_ONCE", at_once)
     write_megatron(tmp_path / "a", [[], [IDS[:3], IDS[:4]], [[]], [IDS[:5]], [], [IDS[:1]], [[]]], "uint16")
     write_megatron(tmp_path / "b", [[IDS[:2]], [IDS[:2], IDS[:2]]], "uint16")
     config = DataConfig(path=str(tmp_path / "*.bin"))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from raymoe.config import DataConfig
-from raymoe.data import Sampler, holdout, layouts, prepare_corpus
+from raymoe.data import Sampler, holdout, prepare_corpus, token_dataset
 from tests.data import naive, samples
 from tests.data.test_flat import write_megatron
 from tests.data.test_rows import assert_marked
@@ -44,7 +44,7 @@ SIZES = {
 @pytest.mark.parametrize("shape", SIZES)
 def test_a_tenth_is_held_out_and_no_rows_train_on_it(numbered, monkeypatch, shape):
     monkeypatch.setattr(holdout, "MOST_RUNS", 16)
-    monkeypatch.setattr(layouts, "BLOCK", 7)
+    monkeypatch.setattr(token_dataset, "BLOCK", 7)
     corpus, total, starts = numbered(SIZES[shape]), sum(SIZES[shape]), np.cumsum([0, *SIZES[shape]])
     held = np.unique(steps(corpus, "validation", 1))
     assert 0.08 * total <= len(held) <= 0.12 * total

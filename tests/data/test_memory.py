@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Sampler, chunks, prepare_corpus, records, text, training_order
+from raymoe.data import Sampler, prepare_corpus, records, text, tokenizing, training_order
 from tests.data import samples
 
 MB = 1 << 20
@@ -44,7 +44,7 @@ def traced_peak(function, *arguments):
 )
 def test_a_tokenizer_is_given_a_batch_and_not_the_text(tmp_path, cache, monkeypatch, tokenizer_folders, name, unit):
     monkeypatch.setattr(text, "CHUNK", 8192)
-    monkeypatch.setattr(chunks, "BATCH", 8192)
+    monkeypatch.setattr(tokenizing, "BATCH", 8192)
     (tmp_path / name).write_bytes(unit * (3 * MB // 2 // len(unit)))
     config = DataConfig(path=str(tmp_path / name), tokenizer=tokenizer_folders["byte-level"])
     assert traced_peak(prepare_corpus, config, cache) < MB

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from raymoe.data import training_order, validation_order
-from raymoe.data.order import mixed_order
+from raymoe.data.sampler import mixed_order
 
 
 def test_each_epoch_visits_each_row_once():

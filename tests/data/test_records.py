@@ -10,6 +10,7 @@ import pytest
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import prepare_corpus, records, tokenize_here
+from raymoe.data.tokenizing import split_extent
 from tests.data import naive, samples
 
 TEXTS = ["One,\n  two. ", "\tThré 語\u2028🙂", "x"]
@@ -166,12 +167,12 @@ def test_a_bad_parquet_file_is_reported_with_its_row_and_cause(corpus_of, monkey
         corpus_of(raw, "a.parquet")
 
 
-def in_spans_of(size):
+def in_extents_of(size):
     def spread(job):
-        spans = [part for span in job.spans for part in span.split(size, job.documents, job.tokenizer)]
-        assert len(spans) > 1
-        for span in spans:
-            yield from tokenize_here(dataclasses.replace(job, spans=(span,)))
+        extents = [part for extent in job.extents for part in split_extent(extent, size, job.documents, job.tokenizer)]
+        assert len(extents) > 1
+        for extent in extents:
+            yield from tokenize_here(dataclasses.replace(job, extents=(extent,)))
 
     return spread
 
@@ -181,7 +182,7 @@ def in_spans_of(size):
 def test_a_file_gives_the_same_cache_however_it_is_split(
     corpus_of, tmp_path, tokenizer_folders, monkeypatch, name, size
 ):
-    monkeypatch.setattr("raymoe.data.spans.BLOCK", 199)
+    monkeypatch.setattr("raymoe.data.tokenizing.SEARCHED_AT_ONCE", 199)
     texts, tokenizer = samples.sentences(40), tokenizer_folders["prefixed"]
     raw = {
         "txt": naive.messy_text(random.Random(size), 600) + "\n\n\ufeffa mark that is text".encode(),
@@ -192,11 +193,13 @@ def test_a_file_gives_the_same_cache_however_it_is_split(
         raw = "\n\n\n".join(texts).replace("\n", "\r\n").encode()
     keys = {"tokenizer": tokenizer, "documents": name.removesuffix(".txt") if "txt" in name else "auto"}
     whole, config = corpus_of(raw, name, **keys), DataConfig(path=str(tmp_path / name), **keys)
-    assert samples.cached(prepare_corpus(config, tmp_path / "split", spread=in_spans_of(size))) == samples.cached(whole)
+    assert samples.cached(prepare_corpus(config, tmp_path / "split", tokenize=in_extents_of(size))) == samples.cached(
+        whole
+    )
 
 
 @pytest.mark.parametrize("bad", [b"{", b"\xe9"])
 def test_a_later_span_reports_the_line_in_the_file(tmp_path, cache, bad):
     (tmp_path / "a.jsonl").write_bytes(CLEAN.replace(b"\n", b"\r\n") * 10 + bad)
     with pytest.raises(ConfigError, match=r"line 31\b"):
-        prepare_corpus(DataConfig(path=str(tmp_path / "a.jsonl")), cache, spread=in_spans_of(100))
+        prepare_corpus(DataConfig(path=str(tmp_path / "a.jsonl")), cache, tokenize=in_extents_of(100))

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Sampler, layouts, prepare_corpus, text, training_order
-from raymoe.data.sampler import tell_of_long_pairs
+from raymoe.data import Sampler, prepare_corpus, text, token_dataset, training_order
+from raymoe.data.token_dataset import tell_of_long_pairs
 from tests.data import naive, samples
 
 
@@ -17,7 +17,7 @@ def test_rows_are_the_naive_rows(corpus_of, monkeypatch, split, packing):
     rng = random.Random(0)
     for _ in range(30):
         monkeypatch.setattr(text, "CHUNK", rng.choice([1, 5, 1000]))
-        monkeypatch.setattr(layouts, "BLOCK", rng.choice([1, 2, 5, 1024]))
+        monkeypatch.setattr(token_dataset, "BLOCK", rng.choice([1, 2, 5, 1024]))
         raw, seq_len = naive.messy_text(rng, rng.randrange(50, 150)), rng.choice([1, 2, 5, 16])
         expected = naive.rows(naive.documents(raw), split, seq_len, packing)
         rows = Sampler(corpus_of(raw, documents="paragraph"), split=split, seq_len=seq_len, packing=packing)
@@ -141,7 +141,7 @@ def test_a_pair_whose_response_has_no_token_has_no_row(corpus_of, tmp_path, pack
 def test_isolated_documents_of_one_token_leave_no_row_unscored(
     corpus_of, tmp_path, tokenizer_folders, monkeypatch, seq_len
 ):
-    monkeypatch.setattr(layouts, "BLOCK", 1)
+    monkeypatch.setattr(token_dataset, "BLOCK", 1)
     documents = random.Random(seq_len).choices([[2], [2], [2], [7, 2], [7, 8, 9, 2]], k=200) + [[2]] * 3
     keys = {"tokenizer": tokenizer_folders["byte-level"], "validation": str(tmp_path / "a.bin"), "bin_dtype": "uint8"}
     corpus = corpus_of(b"".join(map(bytes, documents)), "a.bin", isolate_documents=True, **keys)
@@ -152,7 +152,7 @@ def test_isolated_documents_of_one_token_leave_no_row_unscored(
 @pytest.mark.parametrize("block", [1, 3, 1024])
 @pytest.mark.parametrize("packing", [True, False])
 def test_held_out_pairs_are_whole_and_each_response_is_scored_once(corpus_of, monkeypatch, packing, block):
-    monkeypatch.setattr(layouts, "BLOCK", block)
+    monkeypatch.setattr(token_dataset, "BLOCK", block)
     corpus = corpus_of(
         samples.pairs(("why?", f"{number:02}") for number in range(25)), "a.jsonl", holdout="tail", **samples.PAIRS
     )
@@ -199,7 +199,7 @@ def test_sources_are_read_by_their_own_fields_and_mixed_by_weight(tmp_path, cach
 
 
 def test_pairs_that_do_not_fit_in_a_row_are_counted_in_a_notice(corpus_of, monkeypatch, capsys):
-    monkeypatch.setattr("raymoe.data.sampler.PAIRS_AT_ONCE", 2)
+    monkeypatch.setattr("raymoe.data.token_dataset.PAIRS_AT_ONCE", 2)
     corpus = corpus_of(
         samples.pairs([*(("q", "a" * size) for size in (9, 1, 6, 7)), ("q" * 7, "a")]), "a.jsonl", **samples.PAIRS
     )

@@ -6,7 +6,7 @@ import pytest
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import Sampler, prepare_corpus
-from raymoe.data.sources import find_files
+from raymoe.data.files import find_files
 from tests.data import samples
 
 
@@ -160,7 +160,7 @@ def splits(path="set", **keys):
         ("train/a.md", "test/b.md", "prepare.py"),
         ("data/train/a.md", "data/test/b.md", "README.md"),
         ("de/train/a.md en/train/a.md", "de/test/b.md en/test/b.md", ""),
-        *(("train.jsonl", f"{name}.jsonl", "") for name in ("held_out", "RunLock-Out", "evals", "val_from_train")),
+        *(("train.jsonl", f"{name}.jsonl", "") for name in ("held_out", "Hold-Out", "evals", "val_from_train")),
         *(("train.en", name, "") for name in ("devtest.en", "newstest2014.en", "tst2013.en")),
         ("eng.train", "eng.testa eng.testb", ""),
         ("corpus.jsonl", "corpus_test.jsonl", ""),

@@ -4,7 +4,7 @@ import pytest
 
 from raymoe.config import ConfigError
 from raymoe.data import text
-from raymoe.data.spans import Span, Tally
+from raymoe.data.text import ByteCounter, Extent
 from tests.data import naive, samples
 
 CLEAN = "One,\n  two. \n\n\tThré 語\n\n".encode()
@@ -17,7 +17,7 @@ def test_streaming_gives_the_naive_documents_wherever_chunks_end(tmp_path, monke
     for _ in range(150):
         raw = naive.messy_text(rng, rng.randrange(30))
         file.write_bytes(raw)
-        assert b"".join(text.read_text(Span("data.path", file, 0, len(raw)), Tally())) == b"".join(
+        assert b"".join(text.read_text(Extent("data.path", file, 0, len(raw)), ByteCounter())) == b"".join(
             naive.documents(raw)
         ), raw
 
@@ -83,4 +83,4 @@ def test_a_file_that_is_not_text_is_refused_with_its_line(corpus_of, cache, monk
 
 def test_a_file_that_cannot_be_opened_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"data\.path: cannot read .*gone\.txt"):
-        list(text.read_text(Span("data.path", tmp_path / "gone.txt", 0, 1), Tally()))
+        list(text.read_text(Extent("data.path", tmp_path / "gone.txt", 0, 1), ByteCounter()))

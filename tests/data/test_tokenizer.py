@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from raymoe.config import ConfigError
-from raymoe.data import chunks, pieces, spans, text
+from raymoe.data import text, tokenizing
 from raymoe.data.tokenizer import load_tokenizer
 from tests.data import samples
 
@@ -20,10 +20,10 @@ def folder(tokenizer_folders, tmp_path):
     return shutil.copytree(tokenizer_folders["byte-level"], tmp_path / "tokenizer")
 
 
-@pytest.mark.parametrize("piece", [200, 8192])
+@pytest.mark.parametrize("segment", [200, 8192])
 @pytest.mark.parametrize("kind", samples.TOKENIZERS)
-def test_documents_have_the_ids_of_transformers_and_one_eos(corpus_of, tokenizer_folders, monkeypatch, kind, piece):
-    for module, name, value in [(pieces, "PIECE", piece), (chunks, "BATCH", 500), (text, "CHUNK", 37)]:
+def test_documents_have_the_ids_of_transformers_and_one_eos(corpus_of, tokenizer_folders, monkeypatch, kind, segment):
+    for module, name, value in [(tokenizing, "SEGMENT", segment), (tokenizing, "BATCH", 500), (text, "CHUNK", 37)]:
         monkeypatch.setattr(module, name, value)
     texts, theirs = samples.sentences(30, seed=1, longest=200), AutoTokenizer.from_pretrained(tokenizer_folders[kind])
     expected = [theirs(each).input_ids + [EOS] * (kind != "unigram") for each in texts]
@@ -42,8 +42,8 @@ def test_an_eos_that_ends_the_text_is_not_added_again(corpus_of, folder, text, a
 
 @pytest.mark.parametrize("end", ["。</s>\n\n", "</s>", "<end of the text>", "🙂\n"])
 def test_text_with_no_spaces_has_the_ids_of_the_whole(corpus_of, folder, tmp_path, monkeypatch, end):
-    monkeypatch.setattr(pieces, "PIECE", 200)
-    monkeypatch.setattr(spans, "BLOCK", 700)
+    monkeypatch.setattr(tokenizing, "SEGMENT", 200)
+    monkeypatch.setattr(tokenizing, "SEARCHED_AT_ONCE", 700)
     theirs, rng = AutoTokenizer.from_pretrained(folder), random.Random(0)
     theirs.add_tokens(["<end of the text>"])
     theirs.save_pretrained(folder)
@@ -52,15 +52,19 @@ def test_text_with_no_spaces_has_the_ids_of_the_whole(corpus_of, folder, tmp_pat
     for name, raw in [("a.jsonl", samples.jsonl([{"text": whole}])), ("a.txt", whole.replace("\n", "\r\n").encode())]:
         assert samples.cached_documents(corpus_of(raw, name, **keys)) == [expected]
     tokenizer = load_tokenizer(str(folder), matches_specials=True)
-    shares = list(spans.Span("data.path", tmp_path / "a.txt", 0, len(raw)).split(1, "file", tokenizer))
+    shares = list(
+        tokenizing.split_extent(text.Extent("data.path", tmp_path / "a.txt", 0, len(raw)), 1, "file", tokenizer)
+    )
     made = [
-        chunk.tokens for share in shares for chunk in chunks.tokenize_here(chunks.Job((share,), (), tokenizer, "file"))
+        chunk.tokens
+        for share in shares
+        for chunk in tokenizing.tokenize_here(tokenizing.Job((share,), (), tokenizer, "file"))
     ]
     assert len(shares) > 5 and [id_ for tokens in made for id_ in tokens] == expected
 
 
 def test_a_cut_inside_a_token_loses_no_text(corpus_of, folder, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 10)
+    monkeypatch.setattr(tokenizing, "SEGMENT", 10)
     unbroken = "".join(random.Random(0).choices(["ship", "sails", "語", "🙂"], k=200))
     (ids,) = samples.cached_documents(corpus_of(unbroken.encode(), tokenizer=str(folder)))
     assert load_tokenizer(str(folder)).decode(ids) == unbroken + "</s>"

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from raymoe.config import TrainingError
-from raymoe.data.progress import tell
+from raymoe.output import tell
 from raymoe.signals import ECHO_S, STOPS
 from raymoe.train import Interrupted, train
 from raymoe.train.events import Logged

@@ -19,8 +19,7 @@ from raymoe.cluster.nodes import Node
 from raymoe.cluster.placement import counted
 from raymoe.cluster.training import least_memory
 from raymoe.config import Config, ConfigError, RaymoeError
-from raymoe.data.formats import BIN, format_of
-from raymoe.data.sources import find_files, unreadable
+from raymoe.data.files import BIN, find_files, format_of, unreadable
 from raymoe.storage import StoragePath, reason
 from raymoe.train.events import Report
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from raymoe.config import ConfigError, TrainingError
-from raymoe.data.chunks import Chunk, Job, tokenize_here
-from raymoe.data.progress import tell
-from raymoe.data.spans import Span
+from raymoe.data.text import Extent
+from raymoe.data.tokenizing import Chunk, Job, split_extent, tokenize_here
+from raymoe.output import tell
 
 WORTH_SPREADING = 256 << 20  # bytes of files
 SHARE = 16 << 20  # bytes of files for one task
@@ -34,15 +34,15 @@ def tokenize_on_ray(job: Job) -> Iterator[Chunk]:
         if not warned:
             tell(f"{result[0].key}: a node does not see {result[0].file}, so its work falls to this machine.")
             warned = True
-        yield from tokenize_here(dataclasses.replace(job, spans=result))
+        yield from tokenize_here(dataclasses.replace(job, extents=result))
 
 
-def _shares(job: Job) -> Iterator[tuple[Span, ...]]:
-    share: list[Span] = []
+def _shares(job: Job) -> Iterator[tuple[Extent, ...]]:
+    share: list[Extent] = []
     size = 0
-    for span in (part for whole in job.spans for part in whole.split(SHARE, job.documents, job.tokenizer)):
-        share.append(span)
-        size += span.stop - span.start
+    for extent in (part for whole in job.extents for part in split_extent(whole, SHARE, job.documents, job.tokenizer)):
+        share.append(extent)
+        size += extent.stop - extent.start
         if size >= SHARE:
             yield tuple(share)
             share, size = [], 0
@@ -50,36 +50,36 @@ def _shares(job: Job) -> Iterator[tuple[Span, ...]]:
         yield tuple(share)
 
 
-def _results(job: Job, shares: list[tuple[Span, ...]]) -> Iterator[Chunk | ConfigError | tuple[Span, ...]]:
+def _results(job: Job, shares: list[tuple[Extent, ...]]) -> Iterator[Chunk | ConfigError | tuple[Extent, ...]]:
     import ray.data  # it brings pandas, which small corpora need not wait for
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    sizes = {span.file: span.stop for span in job.spans}
+    sizes = {extent.file: extent.stop for extent in job.extents}
     # Ray Data would make columns of any other value, and types of its own choice.
-    tasks = [{"task": pickle.dumps((share, [sizes[span.file] for span in share]))} for share in shares]
+    tasks = [{"task": pickle.dumps((share, [sizes[extent.file] for extent in share]))} for share in shares]
     dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks))
     context = dataset.context
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = BLOCK
-    work = functools.partial(_work, dataclasses.replace(job, spans=()))
+    work = functools.partial(_work, dataclasses.replace(job, extents=()))
     try:
         for batch in dataset.flat_map(work).iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             yield from (pickle.loads(result.as_py()) for result in batch["result"])
     except ray.exceptions.RayError as error:
         reason = str(error).strip().rpartition("\n")[2]
-        raise TrainingError(f"Tokenising {job.spans[0].key} failed on the cluster: {reason}") from error
+        raise TrainingError(f"Tokenising {job.extents[0].key} failed on the cluster: {reason}") from error
 
 
 def _work(job: Job, row: dict[str, Any]) -> Iterator[dict[str, bytes]]:
     """Gives a bad record as a result, so that the user hears of the first one, as on one machine."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Ray already runs a task on each core
-    spans, sizes = pickle.loads(row["task"])
-    if [span.file.stat().st_size if os.path.isfile(span.file) else None for span in spans] != sizes:
-        yield {"result": pickle.dumps(spans)}
+    extents, sizes = pickle.loads(row["task"])
+    if [extent.file.stat().st_size if os.path.isfile(extent.file) else None for extent in extents] != sizes:
+        yield {"result": pickle.dumps(extents)}
         return
     try:
-        for chunk in tokenize_here(dataclasses.replace(job, spans=spans)):
+        for chunk in tokenize_here(dataclasses.replace(job, extents=extents)):
             yield {"result": pickle.dumps(chunk)}
     except ConfigError as error:
         yield {"result": pickle.dumps(error)}

@@ -14,16 +14,15 @@ import numpy as np
 from raymoe.config import ConfigError
 from raymoe.config.data import DataConfig
 from raymoe.config.keys import AUTO
-from raymoe.data.cache import building, check_unaltered, remember_unaltered, write_chunks
-from raymoe.data.chunks import Job, Spread, special_at_the_start, tokenize_here
-from raymoe.data.content import Content, digest_of
+from raymoe.data.bin_files import scan_flat, scan_indexed
+from raymoe.data.cache import Content, building, check_unaltered, digest_of, remember_unaltered, write_chunks
 from raymoe.data.corpus import ENDS, READER, RESPONSES, TOKENS, BrokenCacheError, Corpus, Manifest, Part
-from raymoe.data.flat import scan_flat, scan_indexed
-from raymoe.data.formats import BIN, RECORDS, TEXT
-from raymoe.data.listing import Listed, list_sources
-from raymoe.data.parent import Parent, fingerprints
-from raymoe.data.progress import Progress, tell
+from raymoe.data.files import BIN, RECORDS, TEXT
+from raymoe.data.holdout import Parent, fingerprints
+from raymoe.data.sources import Listed, list_sources
 from raymoe.data.tokenizer import Tokenizer, load_tokenizer
+from raymoe.data.tokenizing import Job, Tokenize, special_at_the_start, tokenize_here
+from raymoe.output import Progress, tell
 
 _ONE_AT_A_TIME = threading.RLock()  # so that the trials of a sweep tokenise once
 _BEARS_ON = {
@@ -46,7 +45,7 @@ def prepare_corpus(
     check: Callable[[Corpus], None] = lambda corpus: None,
     *,
     vocab: int | None = None,
-    spread: Spread | None = None,
+    tokenize: Tokenize | None = None,
     fetch: Callable[[str], None] = lambda folder: None,
     stored: Stored | None = None,
     parent: Stored | None = None,
@@ -83,7 +82,7 @@ def prepare_corpus(
             if corpus := _as_stored(stored, config, cache, fetch, check, cause):
                 return corpus
         tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens)
-        builder = _Builder(config, cache, vocab, spread or tokenize_here, fetch, tokenizer)
+        builder = _Builder(config, cache, vocab, tokenize or tokenize_here, fetch, tokenizer)
         elder = Parent(*parent, cache) if parent and not stored else None
         if elder and any(
             elder.sharing(each, builder.origin(each), fingerprints(each.key, each.files)) for each in every
@@ -224,7 +223,7 @@ class _Builder:
     config: DataConfig
     cache: Path
     vocab: int | None
-    spread: Spread
+    tokenize: Tokenize
     fetch: Callable[[str], None]
     tokenizer: Tokenizer
     _read: dict[str, list[Content]] = dataclasses.field(default_factory=dict)
@@ -248,9 +247,9 @@ class _Builder:
         key, kind, tokenizer = listed.key, listed.kind, self.tokenizer
         eos, origin, contents = self._eos(listed), self.origin(listed), self.contents(listed)
         content, documents = contents[0], _documents(self.config, listed, tokenizer)
-        job = Job(content.spans, () if kind == TEXT else listed.source.fields, tokenizer, documents)
+        job = Job(content.extents, () if kind == TEXT else listed.source.fields, tokenizer, documents)
         dtype = np.dtype(listed.bin_dtype).newbyteorder("<") if kind == BIN else job.dtype
-        shards = tuple((str(s.file), s.stop // dtype.itemsize) for s in content.spans if s.stop and kind == BIN)
+        shards = tuple((str(s.file), s.stop // dtype.itemsize) for s in content.extents if s.stop and kind == BIN)
         holdout = (
             own.holdout if own and listed.shared and self.config.holdout == AUTO else _holdout(self.config, listed)
         )
@@ -282,9 +281,9 @@ class _Builder:
             accept(part)
         else:
             if listed.indexes:
-                chunks = scan_indexed(content.spans, dtype, listed.indexes)
+                chunks = scan_indexed(content.extents, dtype, listed.indexes)
             else:
-                chunks = scan_flat(content.spans, dtype, eos) if kind == BIN else self.spread(job)
+                chunks = scan_flat(content.extents, dtype, eos) if kind == BIN else self.tokenize(job)
             names = [ENDS] if kind == BIN else [TOKENS, ENDS, *([RESPONSES] if listed.source.prompt_field else [])]
             with building(folder) as staging:
                 with Progress(f"{'Checking' if kind == BIN else 'Tokenising'} {key}", content.size) as progress:

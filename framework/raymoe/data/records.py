@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from raymoe.config import ConfigError
-from raymoe.data.formats import suffix_of
-from raymoe.data.spans import Span, SpanText, Tally
+from raymoe.data.files import suffix_of
+from raymoe.data.text import ByteCounter, Extent
 
 LARGEST_RECORD = 64 << 20  # characters of a JSONL line or a CSV value, or bytes of a Parquet value
 BATCH_BYTES, BATCH_ROWS = 1 << 20, 256
@@ -25,32 +25,46 @@ class _BadRecordError(Exception):
     """The cause, without the place."""
 
 
-def read_jsonl(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list[str]]:
-    with span.open(tally) as stream:
-        while line := stream.checked(stream.readline(LARGEST_RECORD + 1)):
-            try:
-                if len(line) > LARGEST_RECORD and not line.endswith("\n"):
-                    raise _BadRecordError(
-                        f"it is longer than the limit of {LARGEST_RECORD:,} characters."
-                        " Put each record on its own line, and split long ones"
-                    )
-                if line := line.removeprefix("\ufeff").rstrip():  # files joined by `cat` have a mark at each seam
-                    record = _parse(line)
-                    yield [_text(record, field) for field in fields]
-            except _BadRecordError as error:
-                number = span.lines_before() + stream.line
-                raise ConfigError(f"{span.key}: {span.file}, line {number}: {error}.") from None
-            stream.line += 1
+class _Lines:
+    """An extent's lines, counted."""
+
+    def __init__(self, extent: Extent, counter: ByteCounter) -> None:
+        self._extent, self._lines = extent, extent.read(counter, LARGEST_RECORD + 1, by_line=True)
+        self.number = 0  # of the last one that was read
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self._lines:
+            self.number += 1
+            if len(line) > LARGEST_RECORD and not line.endswith("\n"):
+                raise _BadRecordError(
+                    f"it is longer than the limit of {LARGEST_RECORD:,} characters."
+                    " Put each record on its own line, and split long ones"
+                )
+            yield line
+
+    def refusal(self, number: int, cause: object) -> ConfigError:
+        extent = self._extent
+        return ConfigError(f"{extent.key}: {extent.file}, line {extent.lines_before() + number}: {cause}.")
+
+
+def read_jsonl(extent: Extent, fields: tuple[str, ...], counter: ByteCounter) -> Iterator[list[str]]:
+    lines = _Lines(extent, counter)
+    try:
+        for line in lines:
+            if line := line.removeprefix("\ufeff").rstrip():  # files joined by `cat` have a mark at each seam
+                record = _parse(line)
+                yield [_text(record, field) for field in fields]
+    except _BadRecordError as error:
+        raise lines.refusal(lines.number, error) from None
 
 
 def looks_like_jsonl(key: str, file: Path) -> bool:
-    with Span(key, file, 0, file.stat().st_size).open(Tally()) as stream:
-        if stream.read(1) != "{":
-            return False
-        try:
-            return bool(_parse("{" + stream.readline(LARGEST_RECORD)))
-        except _BadRecordError:
-            return False
+    whole = Extent(key, file, 0, file.stat().st_size)
+    try:
+        opens = next(whole.read(ByteCounter(), 1), "") == "{"
+        return opens and bool(_parse(next(iter(_Lines(whole, ByteCounter())))))
+    except _BadRecordError:
+        return False
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -92,47 +106,41 @@ def _names(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:40]) for name in listed[:30]) + (", ..." if len(listed) > 30 else "") or "none"
 
 
-def read_csv(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list[str]]:
+def read_csv(extent: Extent, fields: tuple[str, ...], counter: ByteCounter) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
-    with span.open(tally) as stream:
-        widths: set[int] = set()
-        lines, first, is_tsv = _lines(stream, widths), 1, suffix_of(span.file) == ".tsv"
-        try:
-            if (line := next((line for line in lines if not BEFORE_HEADER.fullmatch(line)), None)) is None:
-                return
-            first = stream.line - 1
-            delimiter, header, columns = _header(line, fields, "\t" if is_tsv else ",")
-            first = stream.line
-            bare = re.sub('"[^"]*"', "", line)
-            spaced = len(header) > 1 and bare.count(f"{delimiter} ") >= len(header) - 1  # as in `id, text`
+    lines, first, is_tsv = _Lines(extent, counter), 1, suffix_of(extent.file) == ".tsv"
+    widths: set[int] = set()  # how many values the row's lines have as TSV with no quoting, which many programs write
+
+    def measured() -> Iterator[str]:
+        for line in lines:
+            if not line.isspace():
+                widths.add(line.count("\t") + 1)
+            yield line
+
+    try:
+        if (line := next((line for line in lines if not BEFORE_HEADER.fullmatch(line)), None)) is None:
+            return
+        first = lines.number
+        delimiter, header, columns = _header(line, fields, "\t" if is_tsv else ",")
+        first += 1
+        bare = re.sub('"[^"]*"', "", line)
+        spaced = len(header) > 1 and bare.count(f"{delimiter} ") >= len(header) - 1  # as in `id, text`
+        for row in csv.reader(measured(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+            if is_tsv and lines.number > first and widths == {len(header)}:
+                raise _BadRecordError(
+                    f"quotes join it to line {lines.number}, yet each of these lines is a whole row too."
+                    f" If they are one row, name the file .csv. If not, quote the values. {QUOTE}"
+                )
             widths.clear()
-            for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True):
-                if is_tsv and stream.line > first + 1 and widths == {len(header)}:
-                    raise _BadRecordError(
-                        f"quotes join it to line {stream.line - 1}, yet each of these lines is a whole row too."
-                        f" If they are one row, name the file .csv. If not, quote the values. {QUOTE}"
-                    )
-                widths.clear()
-                if any(value.strip() for value in row):
-                    if len(row) < len(header) or any(value.strip() for value in row[len(header) :]):
-                        raise _BadRecordError(f"it has {len(row)} values, but the header has {len(header)}. {QUOTE}")
-                    yield [row[column] for column in columns]
-                first = stream.line
-        except csv.Error as error:
-            raise ConfigError(f"{span.key}: {span.file}, line {first}: it is not CSV ({error}). {QUOTE}.") from None
-        except _BadRecordError as error:
-            raise ConfigError(f"{span.key}: {span.file}, line {first}: {error}.") from None
-
-
-def _lines(stream: SpanText, widths: set[int]) -> Iterator[str]:
-    """Adds to `widths` how many values each line has as TSV with no quoting, which many programs write."""
-    while line := stream.checked(stream.readline(LARGEST_RECORD + 1)):
-        if len(line) > LARGEST_RECORD and not line.endswith("\n"):
-            raise _BadRecordError(f"it is longer than the limit of {LARGEST_RECORD:,} characters. Split it")
-        stream.line += 1
-        if not line.isspace():
-            widths.add(line.count("\t") + 1)
-        yield line
+            if any(value.strip() for value in row):
+                if len(row) < len(header) or any(value.strip() for value in row[len(header) :]):
+                    raise _BadRecordError(f"it has {len(row)} values, but the header has {len(header)}. {QUOTE}")
+                yield [row[column] for column in columns]
+            first = lines.number + 1
+    except csv.Error as error:
+        raise lines.refusal(first, f"it is not CSV ({error}). {QUOTE}") from None
+    except _BadRecordError as error:
+        raise lines.refusal(first, error) from None
 
 
 def _header(line: str, fields: tuple[str, ...], usual: str) -> tuple[str, list[str], list[int]]:
@@ -157,32 +165,32 @@ def _columns_named(header: list[str], field: str) -> list[int]:
     return exact or [at for at, name in enumerate(header) if name.strip().casefold() == field.casefold()]
 
 
-def read_parquet(span: Span, fields: tuple[str, ...], tally: Tally) -> Iterator[list[str]]:
+def read_parquet(extent: Extent, fields: tuple[str, ...], counter: ByteCounter) -> Iterator[list[str]]:
     import pyarrow
     import pyarrow.parquet
 
     row = 1
     try:
         # Unbuffered, pyarrow would hold a whole row group, and many files have only one.
-        with pyarrow.parquet.ParquetFile(span.file, buffer_size=BATCH_BYTES, pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(extent.file, buffer_size=BATCH_BYTES, pre_buffer=False) as file:
             _check_columns(file.schema_arrow, fields)
-            bytes_per_row = span.file.stat().st_size / max(file.metadata.num_rows, 1)
+            bytes_per_row = extent.file.stat().st_size / max(file.metadata.num_rows, 1)
             for group in range(file.num_row_groups):
                 metadata = file.metadata.row_group(group)
-                if not (metadata.num_rows and span.start <= (row - 1) * bytes_per_row < span.stop):
+                if not (metadata.num_rows and extent.start <= (row - 1) * bytes_per_row < extent.stop):
                     row += metadata.num_rows
                     continue
                 for batch in file.iter_batches(_batch_rows(metadata, fields), [group], fields, use_threads=False):
-                    tally.size += round(len(batch) * bytes_per_row)
+                    counter.size += round(len(batch) * bytes_per_row)
                     columns = [batch[field].cast(pyarrow.large_binary()).to_pylist() for field in fields]
                     for values in zip(*columns, strict=True):
                         yield [_decoded(value, field) for value, field in zip(values, fields, strict=True)]
                         row += 1
     except _BadRecordError as error:
-        raise ConfigError(f"{span.key}: {span.file}, row {row}: {error}.") from None
+        raise ConfigError(f"{extent.key}: {extent.file}, row {row}: {error}.") from None
     except (OSError, pyarrow.ArrowException) as error:
         raise ConfigError(
-            f"{span.key}: {span.file} is cut short, damaged or not Parquet, at or after row {row}"
+            f"{extent.key}: {extent.file} is cut short, damaged or not Parquet, at or after row {row}"
             f" ({str(error).strip()}). Fetch it again, or leave it out with a glob."
         ) from error
 

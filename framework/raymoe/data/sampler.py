@@ -1,22 +1,19 @@
-"""Cuts one split of a corpus into rows, and reads them as batches."""
+"""Orders and mixes the datasets of a split, and reads batches.
 
+The order has no state, so a resumed run or another layout reads the same rows.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from raymoe.config import Config, ConfigError
-from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part
-from raymoe.data.holdout import HELD_OUT, held_out, tail_start
-from raymoe.data.layouts import Documents, Pairs, Windows, locate, prompt_kept
-from raymoe.data.mapped import JoinedArray, MappedArray, Positions, Stretches, StretchPositions
-from raymoe.data.order import mixed_order
-from raymoe.data.progress import tell
-
-PAIRS_AT_ONCE = 1 << 16
-
-Split = Literal["train", "validation"]
+from raymoe.config import Config
+from raymoe.config.seeds import derive_seed
+from raymoe.data.corpus import Corpus
+from raymoe.data.token_dataset import Split, TokenDataset, locate
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Sampler:
         if split == "validation":
             parts = (*corpus.validation, *(part for part in parts if part.holdout))
             self._weights = (1,) * len(parts)
-        self._sources = [_SourceRows(corpus, part, split, seq_len, packing) for part in parts]
+        self._sources = [TokenDataset(corpus, part, split, seq_len, packing) for part in parts]
         self._first_rows = np.cumsum([0, *(source.layout.rows for source in self._sources)]).tolist()
         for source in self._sources:
             if not source.layout.rows and (split == "train" or not len(self)):
@@ -85,100 +82,65 @@ def make_sampler(config: Config, corpus: Corpus, split: Split) -> Sampler:
     return Sampler(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
 
 
-def tell_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
-    """Counts the pairs that `data.too_long` applies to."""
-    for part in (part for part in corpus.all_parts if part.has_pairs):
-        ends, responses = (MappedArray(corpus.root / part.folder / name, POSITION) for name in (ENDS, RESPONSES))
-        last = long = shortened = longest = 0
-        for start in range(0, len(ends), PAIRS_AT_ONCE):
-            block = ends.read(start, start + PAIRS_AT_ONCE)
-            sizes, response = np.diff(block, prepend=last), block - responses.read(start, start + PAIRS_AT_ONCE)
-            long += int((sizes > seq_len + 1).sum())
-            shortened += int((prompt_kept(sizes - response, response, seq_len) + response > seq_len + 1).sum())
-            last, longest = int(block[-1]), max(longest, int(sizes.max()) - 1)
-        fate = {
-            "cut": f"They are cut to fit, and {shortened:,} lose the end of the response",
-            "drop": "They are left out",
-            "split": "With data.too_long=split, part of each response is learned without its prompt",
-        }[corpus.too_long]
-        if long:
-            tell(
-                f"{part.key}: {long:,} of {len(ends):,} pairs are longer than model.seq_len={seq_len}. {fate}."
-                f" All fit in {longest}."
-            )
+ROUNDS = 6
 
 
-class _SourceRows:
-    """One source's share of a split."""
+def training_order(rows: int, seed: int, start: int, count: int) -> np.ndarray:
+    """Positions `start` to `start + count` of an endless stream of epochs, each its own permutation of the rows."""
+    epochs, order = np.divmod(np.arange(start, start + count, dtype=np.uint64), np.uint64(rows))
+    # numpy's generators may change between versions, which would change the data of a resumed run.
+    seed_keys = np.frombuffer(hashlib.shake_128(f"{seed:x}".encode()).digest(8 * ROUNDS), "<u8")
+    keys = _mix(seed_keys[:, None] + epochs)  # [ROUNDS, count]
 
-    def __init__(self, corpus: Corpus, part: Part, split: Split, seq_len: int, packing: bool) -> None:
-        part.check(corpus.root)  # a worker may be on a machine that does not see the cache
-        self.part, self._too_long = part, corpus.too_long
-        bounds = self._open(corpus.root, split)
-        start, stop = bounds[0], bounds[-1]
-        self._size = stop - start
-        keeps_all = corpus.too_long == "split"  # even a row that has no scored target
-        self.layout: Windows | Documents
-        if self._responses is not None and not keeps_all:
-            drop = corpus.too_long == "drop"
-            self.layout = Pairs(start, stop, seq_len, self._ends, self._responses, share=packing, drop=drop)
-        elif packing and not part.has_pairs:
-            isolated = self._ends if corpus.isolate_documents and not keeps_all else None
-            keep_tail = split == "validation" or len(bounds) > 2
-            self.layout = Windows(bounds, seq_len, keep_tail=keep_tail, isolated=isolated)
-        else:
-            self.layout = Documents(start, stop, seq_len, self._ends, share=packing)
+    # Cycle walking (Black and Rogaway, 2002): permute a grid a little larger than the rows, until back among them.
+    width = math.isqrt(rows - 1) + 1
+    height = -(-rows // width)
+    pending = np.arange(count)
+    while len(pending):
+        order[pending] = _permute_grid(order[pending], keys[:, pending], np.uint64(height), np.uint64(width))
+        pending = pending[order[pending] >= rows]
+    return order.astype(np.int64)
 
-    def _open(self, root: Path, split: Split) -> list[int]:
-        """Returns the share's start, the places where text is missing from inside a document, and its end."""
-        part, total, folder = self.part, self.part.manifest.tokens, root / self.part.folder
-        tokens, ends = JoinedArray(part.token_files(root), part.dtype), MappedArray(folder / ENDS, POSITION)
-        responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
-        self.tokens: JoinedArray | Stretches = tokens
-        self._ends: Positions = ends
-        self._responses: Positions | None = responses
-        if part.holdout is None:
-            return [0, total]
-        if part.holdout == "tail" and not part.kept:
-            cut = tail_start(total, ends, pairs=part.has_pairs)
-            return [0, cut] if split == "train" else [cut, total]
-        edges, cuts = held_out(part, ends)
-        stretches = (np.concatenate([[0], edges, [total]]) if split == "train" else edges).reshape(-1, 2)
-        stretches = stretches[stretches[:, 0] < stretches[:, 1]]
-        self.tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)
-        self._responses = None if responses is None else StretchPositions(responses, ends, stretches)
-        bounds, is_cut = self.tokens.bounds, np.isin(stretches, cuts)
-        return [0, *(bounds[at + 1] for at in np.flatnonzero(is_cut[:-1, 1] | is_cut[1:, 0])), bounds[-1]]
 
-    def marks(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each token, its document, counted from the first here, and whether it is in a prompt."""
-        first, positions = self._ends.count_up_to(start), np.arange(start, stop)
-        numbers = self._ends.read_inside(first, start, stop).searchsorted(positions, side="right")
-        if self._responses is None:
-            return numbers, np.zeros(len(positions), bool)
-        return numbers, positions < self._responses.read(first, first + int(numbers[-1]) + 1)[numbers]
+def mixed_order(rows: Sequence[int], weights: Sequence[int], seed: int, start: int, count: int) -> np.ndarray:
+    """As `training_order`, for sources whose rows are numbered one source after another.
 
-    def too_short(self, split: Split, seq_len: int) -> ConfigError:
-        total = self.part.manifest.tokens
-        if self.part.has_pairs and not self._size:
-            cause = "its pairs are too few to both train and validate on. Add pairs, or set data.validation"
-        elif self.part.has_pairs and self._too_long == "drop":
-            cause = (
-                f"data.too_long=drop leaves no pair for {'training' if split == 'train' else split}."
-                f" Raise model.seq_len={seq_len}, or cut them"
-            )
-        elif self._size > (seq_len if split == "train" else 1):
-            cause = "no document has a token to learn after its first. Add longer ones"
-        elif split == "train":
-            cause = (
-                f"{self._size} of its {total} tokens are for training, but one row of model.seq_len={seq_len} needs"
-                f" {seq_len + 1}. Add text, or lower model.seq_len"
-            )
-        elif self.part.holdout:
-            cause = (
-                f"the held-out tenth of its {total} tokens is {self._size}, but validation needs 2."
-                f" Add text, to at least {2 * HELD_OUT} tokens"
-            )
-        else:
-            cause = "validation needs a document of 2 tokens. Add text"
-        return ConfigError(f"{self.part.key} is too short: {cause}.")
+    Each source has its own stream of epochs, and takes positions in proportion to its weight, evenly spaced.
+    """
+    if len(rows) == 1:
+        return training_order(rows[0], seed, start, count)
+    half = len(rows) // 2
+    share, total = sum(weights[:half]), sum(weights)
+    # Bresenham's line: how many of the positions before each one went to the first half of the sources.
+    phase = derive_seed(seed, "mix") % total
+    taken = [(position * share + phase) // total for position in range(start, start + count + 1)]
+    to_first = np.diff(taken) > 0
+    order = np.empty(count, np.int64)
+    halves = (to_first, slice(half), taken[0], 0), (~to_first, slice(half, None), start - taken[0], sum(rows[:half]))
+    for side, (chosen, part, before, offset) in enumerate(halves):
+        if size := int(chosen.sum()):
+            order[chosen] = offset + mixed_order(rows[part], weights[part], derive_seed(seed, side), before, size)
+    return order
+
+
+def validation_order(rows: int, limit: int | None) -> np.ndarray:
+    """At most `limit` distinct rows: the middles of equal stretches."""
+    if limit is None or limit >= rows:
+        return np.arange(rows, dtype=np.int64)
+    return (2 * np.arange(limit, dtype=np.int64) + 1) * rows // (2 * limit)
+
+
+def _permute_grid(cells: np.ndarray, keys: np.ndarray, height: np.uint64, width: np.uint64) -> np.ndarray:
+    """A Feistel network: each round shifts one coordinate by a hash of the other, which can be undone."""
+    y, x = np.divmod(cells, width)
+    for y_key, x_key in zip(keys[0::2], keys[1::2], strict=True):
+        y = (y + _mix(x + y_key) % height) % height
+        x = (x + _mix(y + x_key) % width) % width
+    return y * width + x
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function, in wrapping uint64."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

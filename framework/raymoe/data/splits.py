@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from raymoe.data.formats import README, TEXT, format_of, suffix_of
+from raymoe.data.files import README, TEXT, format_of, suffix_of
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 NAMES = {

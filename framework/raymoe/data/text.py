@@ -1,41 +1,145 @@
-"""Streams a text file, as it is or as documents that each end in one empty line, however the file was saved."""
+"""Streams the text of a file, as it is or as documents that each end in one empty line, however it was saved."""
 
+import dataclasses
+import io
 import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from raymoe.config import ConfigError
-from raymoe.data.spans import Span, Tally
+from raymoe.data.files import compression_of, unreadable
 from raymoe.data.tokenizer import DOCUMENT_END
 
 CHUNK = 1 << 18  # characters in memory at a time
 LFS_POINTER = "version https://git-lfs.github.com/spec/"
 BLANK_LINES = re.compile(r"\n\s+\n")  # a lone empty line is right already, so it need not match
+NOT_TEXT = re.compile(r"[\0\udc80-\udcff]")
 
 
-def read_whole(span: Span, tally: Tally) -> Iterator[str]:
-    """The span's text in parts of bounded size, or none if the file has nothing but whitespace."""
-    chunks = _decode(span, tally)
+class ByteCounter:
+    """Counts the bytes that were read from disk."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self) -> int:
+        size, self.size = self.size, 0
+        return size
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A file, or a range of it that can be tokenised alone: the unit of work, and where an error is reported."""
+
+    key: str  # the config key that led here
+    file: Path
+    start: int  # in bytes. A Parquet extent has the row groups whose share of the file starts in it
+    stop: int
+    closes: bool = True  # it reaches the end of its file
+    last: bool = False  # its file is the source's last
+
+    def read(self, counter: ByteCounter, size: int, *, by_line: bool = False) -> Iterator[str]:
+        """Its text in parts of at most `size` characters, which `by_line` end where lines do."""
+        try:
+            for part in self._parts(counter, size, by_line, "strict"):
+                if "\0" in part:  # it is valid UTF-8, but no text has it
+                    raise self._not_text()
+                yield part
+        except UnicodeDecodeError:
+            raise self._not_text() from None
+
+    def lines_before(self) -> int:
+        before = dataclasses.replace(self, start=0, stop=self.start)
+        return sum(part.count("\n") for part in before._leniently()) if self.start else 0
+
+    def text_before(self, characters: int) -> str:
+        if not self.start:
+            return ""
+        before = dataclasses.replace(self, start=max(self.start - 4 * characters - 4, 0), stop=self.start)
+        text = "".join(before._leniently())[-characters:]
+        return text.encode(errors="ignore").decode()  # a stray byte is another extent's fault
+
+    def _parts(self, counter: ByteCounter, size: int, by_line: bool, errors: str) -> Iterator[str]:
+        compression, line = compression_of(self.file), 1
+        try:
+            with open(self.file, "rb") as file:
+                raw: Any = _Window(file, self.start, self.stop, counter)
+                if compression:
+                    import pyarrow
+
+                    raw = pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, mode="r"), compression)
+                stream = io.TextIOWrapper(raw, "utf-8" if self.start else "utf-8-sig", errors)
+                while part := stream.readline(size) if by_line else stream.read(size):
+                    yield part
+                    line += 1 if by_line else part.count("\n")
+        except OSError as error:
+            if error.errno or not compression:
+                raise unreadable(self.key, self.file, error.strerror) from error
+            raise ConfigError(
+                f"{self.key}: {self.file} is cut short, damaged or not {compression}, at or after line {line}"
+                f" ({error}). Fetch it again, or leave it out with a glob."
+            ) from error
+
+    def _leniently(self) -> Iterator[str]:
+        return self._parts(ByteCounter(), CHUNK, False, "surrogateescape")
+
+    def _not_text(self) -> ConfigError:
+        """Reads it again for the line, since the decoder's error has only a place in its own buffer."""
+        line, cause = self.lines_before() + 1, "a stray byte"
+        for part in self._leniently():
+            if found := NOT_TEXT.search(part):
+                line += part.count("\n", 0, found.start())
+                cause = f"the stray byte {ord(found[0]) & 0xFF:#04x}"
+                if "\0" in part[found.start() :].partition("\n")[0]:
+                    cause = "a NUL byte, as binary and UTF-16 files do"
+                break
+            line += part.count("\n")
+        return ConfigError(
+            f"{self.key}: {self.file} is not UTF-8 text: line {line} has {cause}."
+            " Save it as UTF-8, or leave it out with a glob."
+        )
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, file: BinaryIO, start: int, stop: int, counter: ByteCounter) -> None:
+        file.seek(start)
+        self._file, self._left, self._tally = file, stop - start, counter
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._file.read(min(len(buffer), self._left))
+        buffer[: len(content)] = content
+        self._left -= len(content)
+        self._tally.size += len(content)
+        return len(content)
+
+
+def read_whole(extent: Extent, counter: ByteCounter) -> Iterator[str]:
+    """The extent's text in parts of bounded size, or none if the file has nothing but whitespace."""
+    chunks = _decode(extent, counter)
     first = next(chunks, "")
-    if span.start or first.strip() or not all(chunk.isspace() for chunk in _decode(span, Tally())):
+    if extent.start or first.strip() or not all(chunk.isspace() for chunk in _decode(extent, ByteCounter())):
         yield first
         yield from chunks
 
 
-def read_text(span: Span, tally: Tally, lines: bool = False) -> Iterator[bytes]:
-    """The span's paragraphs or `lines` as UTF-8, in parts of bounded size that may begin and end anywhere."""
-    chunks = _decode(span, tally)
+def read_text(extent: Extent, counter: ByteCounter, lines: bool = False) -> Iterator[bytes]:
+    """The extent's paragraphs or `lines` as UTF-8, in parts of bounded size that may begin and end anywhere."""
+    chunks = _decode(extent, counter)
     return _normalise((chunk.replace("\n", DOCUMENT_END) for chunk in chunks) if lines else chunks)
 
 
-def _decode(span: Span, tally: Tally) -> Iterator[str]:
-    with span.open(tally) as stream:
-        while chunk := stream.checked(stream.read(CHUNK)):
-            if stream.line == 1 and not span.start and chunk.startswith(LFS_POINTER):
-                raise ConfigError(f"{span.key}: {span.file} is only a pointer of Git LFS. Run `git lfs pull`.")
-            yield chunk
-            stream.line += chunk.count("\n")
+def _decode(extent: Extent, counter: ByteCounter) -> Iterator[str]:
+    for number, chunk in enumerate(extent.read(counter, CHUNK)):
+        if not (number or extent.start) and chunk.startswith(LFS_POINTER):
+            raise ConfigError(f"{extent.key}: {extent.file} is only a pointer of Git LFS. Run `git lfs pull`.")
+        yield chunk
 
 
 def _normalise(chunks: Iterable[str]) -> Iterator[bytes]:

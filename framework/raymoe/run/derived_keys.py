@@ -151,7 +151,7 @@ def with_index_types(values: Mapping[str, Any]) -> dict[str, Any]:
     def dtype_of(path: object) -> str | None:
         if not (path and isinstance(path, str)) or values.get("data.bin_dtype") is not None:
             return None
-        from raymoe.data.listing import indexed_dtype
+        from raymoe.data.sources import indexed_dtype
 
         return indexed_dtype(path)
 

@@ -10,11 +10,11 @@ from typing import Any
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import AUTO
 from raymoe.config.yaml import to_yaml
-from raymoe.data import Corpus, Spread, Stored, make_sampler
+from raymoe.data import Corpus, Stored, Tokenize, make_sampler
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import read_stored, write_stored
 from raymoe.pretrained.kept import KeptSource
-from raymoe.run import mirror
+from raymoe.run import token_cache
 from raymoe.run.derived_keys import check_weights, derive_keys
 from raymoe.run.fork import ForkPoint, find_fork_point
 from raymoe.run.history import History
@@ -56,7 +56,7 @@ class Run:
 
 
 @contextmanager
-def open_run(config: Config, spread: Spread | None = None) -> Iterator[Run]:
+def open_run(config: Config, tokenize: Tokenize | None = None) -> Iterator[Run]:
     """Holds the folder's lock until the block ends. Whatever is refused is refused before anything is overwritten."""
     config = Config.from_flat(with_absolute_paths(derive_keys(config.flat())))
     folder = folder_of(config)
@@ -67,7 +67,7 @@ def open_run(config: Config, spread: Spread | None = None) -> Iterator[Run]:
         StoragePath(config.data.cache).check_reachable("data.cache")
     with locked(folder) as lock:
         try:
-            run = _claim(config.with_keys({"run.dir": str(folder)}), lock, spread)
+            run = _claim(config.with_keys({"run.dir": str(folder)}), lock, tokenize)
         except OSError as error:
             raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
         yield run
@@ -92,7 +92,7 @@ def rewind_keys(run: Run, step: int) -> None:
         write_stored(run.dir / RECORD, "run", record | {"earlier": _earlier_keys(saved, step, saved.config)})
 
 
-def _claim(config: Config, lock: RunLock, spread: Spread | None) -> Run:
+def _claim(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     folder, store = lock.folder, CheckpointStore(lock.folder)
     earlier = _earlier_run(config, folder)
     labels, steps = store.infos(), store.steps()
@@ -109,14 +109,14 @@ def _claim(config: Config, lock: RunLock, spread: Spread | None) -> Run:
     forgotten = _steps_to_forget(begun) if begun and not steps else 0
     fork = find_fork_point(config) if not (begun and steps) and config.run.fork_from else None
     source, tokenizer = _source_and_tokenizer(config, begun if labels else None, fork)
-    corpus = _corpus(config, begun, fork, spread, tokenizer, inherited)
+    corpus = _corpus(config, begun, fork, tokenize, tokenizer, inherited)
     config = fill_auto(config, corpus.resolved_keys())
     run_id = earlier.id if earlier else secrets.token_hex(6)
     if not finished:
         lock = lock.with_new_fencing_token()
         record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(begun, reached, config)}
         _record(config, folder, record, source, tokenizer)
-        mirror.publish(corpus, mirror.shared_cache(config))
+        token_cache.publish(corpus, token_cache.shared_cache(config))
     before, notices = begun.config if begun else config, []
     if fork:
         fork.copy_into(store, corpus)
@@ -184,7 +184,7 @@ def _corpus(
     config: Config,
     begun: SavedRun | None,
     fork: ForkPoint | None,
-    spread: Spread | None,
+    tokenize: Tokenize | None,
     tokenizer: Tokenizer,
     inherited: list[str],
 ) -> Corpus:
@@ -194,7 +194,7 @@ def _corpus(
 
     runs = begun, fork.parent if fork else None
     stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)
-    return mirror.prepare(config, check, spread, stored, tokenizer, inherited, parent)
+    return token_cache.prepare(config, check, tokenize, stored, tokenizer, inherited, parent)
 
 
 def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from raymoe.migrations import read_stored
 from raymoe.pretrained.adoption import adopt
 from raymoe.pretrained.kept import KeptSource
 from raymoe.pretrained.source import Source
-from raymoe.run import mirror
+from raymoe.run import token_cache
 from raymoe.run.history import History
 from raymoe.run.store import CheckpointStore, best
 from raymoe.storage import StoragePath, reason
@@ -116,7 +116,7 @@ class SavedRun:
 
     def corpus(self) -> Corpus:
         """From the token cache, with no need for the text."""
-        return mirror.fetch(self.corpus_handle(), mirror.shared_cache(self.config))
+        return token_cache.fetch(self.corpus_handle(), token_cache.shared_cache(self.config))
 
     def corpus_handle(self) -> Corpus:
         """Describes the corpus, and touches no file."""

@@ -13,13 +13,13 @@ import torch
 from raymoe.config import TrainingError
 from raymoe.config.sizes import sizes
 from raymoe.ops import library
-from raymoe.run.arrival import arrive
 from raymoe.run.checkpoint import Checkpoints
 from raymoe.run.folder import Run, rewind_keys
 from raymoe.run.history import History, open_history
 from raymoe.run.io_group import IOGroup
 from raymoe.run.lock import RunLock
 from raymoe.run.store import CheckpointStore
+from raymoe.run.worker_data import open_data
 from raymoe.storage import StoragePath, reason
 from raymoe.train.events import Logged, Notice, Report, Started
 from raymoe.train.machine import peak_flops, tune_allocator
@@ -129,7 +129,7 @@ def _warn(checkpoints: Checkpoints, report: Report) -> None:
 
 def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
     config = run.config
-    corpus = group.agree_patiently(lambda: arrive(run, group.rank))
+    corpus = group.agree_patiently(lambda: open_data(run, group.rank))
     if device.type == "cpu":
         tune_allocator(config.parallel.shard)
         if config.train.precision in ("auto", "fp32"):

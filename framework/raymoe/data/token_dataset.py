@@ -1,13 +1,123 @@
-"""Where each row lies among the tokens `start` to `stop` of one source. No token is a target in two rows."""
+"""One split of a source's cached tokens, as a dataset of rows. No token is a target in two rows."""
 
 import bisect
 import functools
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from raymoe.data.mapped import Positions
+from raymoe.config import ConfigError
+from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part
+from raymoe.data.holdout import HELD_OUT, held_out, tail_start
+from raymoe.data.mapped_arrays import JoinedArray, MappedArray, Positions, Stretches, StretchPositions
+from raymoe.output import tell
+
+PAIRS_AT_ONCE = 1 << 16
+
+Split = Literal["train", "validation"]
+
+
+class TokenDataset:
+    """One source's share of a split."""
+
+    def __init__(self, corpus: Corpus, part: Part, split: Split, seq_len: int, packing: bool) -> None:
+        part.check(corpus.root)  # a worker may be on a machine that does not see the cache
+        self.part, self._too_long = part, corpus.too_long
+        bounds = self._open(corpus.root, split)
+        start, stop = bounds[0], bounds[-1]
+        self._size = stop - start
+        keeps_all = corpus.too_long == "split"  # even a row that has no scored target
+        self.layout: Windows | Documents
+        if self._responses is not None and not keeps_all:
+            drop = corpus.too_long == "drop"
+            self.layout = Pairs(start, stop, seq_len, self._ends, self._responses, share=packing, drop=drop)
+        elif packing and not part.has_pairs:
+            isolated = self._ends if corpus.isolate_documents and not keeps_all else None
+            keep_tail = split == "validation" or len(bounds) > 2
+            self.layout = Windows(bounds, seq_len, keep_tail=keep_tail, isolated=isolated)
+        else:
+            self.layout = Documents(start, stop, seq_len, self._ends, share=packing)
+
+    def _open(self, root: Path, split: Split) -> list[int]:
+        """Returns the share's start, the places where text is missing from inside a document, and its end."""
+        part, total, folder = self.part, self.part.manifest.tokens, root / self.part.folder
+        tokens, ends = JoinedArray(part.token_files(root), part.dtype), MappedArray(folder / ENDS, POSITION)
+        responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
+        self.tokens: JoinedArray | Stretches = tokens
+        self._ends: Positions = ends
+        self._responses: Positions | None = responses
+        if part.holdout is None:
+            return [0, total]
+        if part.holdout == "tail" and not part.kept:
+            cut = tail_start(total, ends, pairs=part.has_pairs)
+            return [0, cut] if split == "train" else [cut, total]
+        edges, cuts = held_out(part, ends)
+        stretches = (np.concatenate([[0], edges, [total]]) if split == "train" else edges).reshape(-1, 2)
+        stretches = stretches[stretches[:, 0] < stretches[:, 1]]
+        self.tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)
+        self._responses = None if responses is None else StretchPositions(responses, ends, stretches)
+        bounds, is_cut = self.tokens.bounds, np.isin(stretches, cuts)
+        return [0, *(bounds[at + 1] for at in np.flatnonzero(is_cut[:-1, 1] | is_cut[1:, 0])), bounds[-1]]
+
+    def marks(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each token, its document, counted from the first here, and whether it is in a prompt."""
+        first, positions = self._ends.count_up_to(start), np.arange(start, stop)
+        numbers = self._ends.read_inside(first, start, stop).searchsorted(positions, side="right")
+        if self._responses is None:
+            return numbers, np.zeros(len(positions), bool)
+        return numbers, positions < self._responses.read(first, first + int(numbers[-1]) + 1)[numbers]
+
+    def too_short(self, split: Split, seq_len: int) -> ConfigError:
+        total = self.part.manifest.tokens
+        if self.part.has_pairs and not self._size:
+            cause = "its pairs are too few to both train and validate on. Add pairs, or set data.validation"
+        elif self.part.has_pairs and self._too_long == "drop":
+            cause = (
+                f"data.too_long=drop leaves no pair for {'training' if split == 'train' else split}."
+                f" Raise model.seq_len={seq_len}, or cut them"
+            )
+        elif self._size > (seq_len if split == "train" else 1):
+            cause = "no document has a token to learn after its first. Add longer ones"
+        elif split == "train":
+            cause = (
+                f"{self._size} of its {total} tokens are for training, but one row of model.seq_len={seq_len} needs"
+                f" {seq_len + 1}. Add text, or lower model.seq_len"
+            )
+        elif self.part.holdout:
+            cause = (
+                f"the held-out tenth of its {total} tokens is {self._size}, but validation needs 2."
+                f" Add text, to at least {2 * HELD_OUT} tokens"
+            )
+        else:
+            cause = "validation needs a document of 2 tokens. Add text"
+        return ConfigError(f"{self.part.key} is too short: {cause}.")
+
+
+def tell_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
+    """Counts the pairs that `data.too_long` applies to."""
+    for part in (part for part in corpus.all_parts if part.has_pairs):
+        ends, responses = (MappedArray(corpus.root / part.folder / name, POSITION) for name in (ENDS, RESPONSES))
+        last = long = shortened = longest = 0
+        for start in range(0, len(ends), PAIRS_AT_ONCE):
+            block = ends.read(start, start + PAIRS_AT_ONCE)
+            sizes, response = np.diff(block, prepend=last), block - responses.read(start, start + PAIRS_AT_ONCE)
+            long += int((sizes > seq_len + 1).sum())
+            shortened += int((prompt_kept(sizes - response, response, seq_len) + response > seq_len + 1).sum())
+            last, longest = int(block[-1]), max(longest, int(sizes.max()) - 1)
+        fate = {
+            "cut": f"They are cut to fit, and {shortened:,} lose the end of the response",
+            "drop": "They are left out",
+            "split": "With data.too_long=split, part of each response is learned without its prompt",
+        }[corpus.too_long]
+        if long:
+            tell(
+                f"{part.key}: {long:,} of {len(ends):,} pairs are longer than model.seq_len={seq_len}. {fate}."
+                f" All fit in {longest}."
+            )
+
 
 BLOCK = 1024  # documents that share one entry in memory
 RECENT_BLOCKS = 128  # kept at 16 KiB each, since a block of a small source lies in many stretches

@@ -4,14 +4,14 @@ import socket
 
 from raymoe.config import ConfigError
 from raymoe.data import Corpus, make_sampler
-from raymoe.run import mirror
+from raymoe.run import token_cache
 from raymoe.run.folder import Run
 from raymoe.run.saved import find_run
 
 
-def arrive(run: Run, rank: int) -> Corpus:
+def open_data(run: Run, rank: int) -> Corpus:
     """Returns the corpus as this node reads it."""
-    config, cache = run.config, mirror.shared_cache(run.config)
+    config, cache = run.config, token_cache.shared_cache(run.config)
     who = f"Worker {rank} on {socket.gethostname()}"
     try:
         run.dir.check_reachable("run.dir")
@@ -23,7 +23,7 @@ def arrive(run: Run, rank: int) -> Corpus:
         raise ConfigError(f"{who} does not see run.dir={run.dir}. Use a disk that all nodes share, or an s3:// URL.")
     run.lock.check()
     try:
-        corpus = mirror.fetch(run.corpus, cache, checked=True)
+        corpus = token_cache.fetch(run.corpus, cache, checked=True)
         for split in ("train", "validation"):  # which opens the `.bin` sources too
             make_sampler(config, corpus, split)
     except ConfigError as error:

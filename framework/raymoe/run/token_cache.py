@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from raymoe.config import Config, ConfigError
-from raymoe.data import Corpus, Spread, Stored, prepare_corpus
+from raymoe.data import Corpus, Stored, Tokenize, prepare_corpus
 from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
-from raymoe.data.sampler import tell_of_long_pairs
+from raymoe.data.token_dataset import tell_of_long_pairs
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.storage import StoragePath, commit, lock_folder, node_scratch, reason
 
@@ -27,7 +27,7 @@ def local_cache(cache: StoragePath) -> Path:
 def prepare(
     config: Config,
     check: Callable[[Corpus], None],
-    spread: Spread | None,
+    tokenize: Tokenize | None,
     stored: Stored | None = None,
     tokenizer: Tokenizer | None = None,
     inherited: Collection[str] = (),
@@ -51,7 +51,7 @@ def prepare(
         Path(root),
         check,
         vocab=config.model.vocab,
-        spread=spread,
+        tokenize=tokenize,
         fetch=fetch,
         stored=stored,
         parent=parent,
