@@ -79,7 +79,8 @@ def test_any_layout_gives_the_references_gradients_and_the_same_losses(workers, 
     trainer = trainer_for(keys)
     (batch,) = trainer.micro_batches(1)
     assert not (batch.unscored | batch.padding).all(1).any() and batch.documents.any() and batch.padding.any()
-    inputs, targets, padding, *marks = map(torch.from_numpy, vars(batch).values())
+    arrays = batch.inputs, batch.targets, batch.padding, batch.documents, batch.unscored
+    inputs, targets, padding, *marks = map(torch.from_numpy, arrays)
     weights = dict(trainer.model.named_parameters())
     loss, aux_loss = reference_losses(weights, trainer.config.model, inputs, targets, padding, (), *marks)
     expected = dict(torch.autograd.grad(loss + aux_loss, weights, materialize_grads=True))
