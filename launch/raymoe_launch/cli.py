@@ -63,6 +63,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"raymoe {version('raymoe')}")
     elif name in TAKE_A_CONFIG:
         _run(name, arguments[1:])
+    elif name in ("status", "logs", "stop"):
+        getattr(importlib.import_module("raymoe_launch.jobs"), name)(arguments[1:])
     elif name in COMMANDS:
         importlib.import_module(f"raymoe_launch.{name}").main(arguments[1:])
     else:

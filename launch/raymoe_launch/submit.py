@@ -1,21 +1,26 @@
-"""`launch submit`."""
+"""`launch submit`: packages what a training needs from this machine, and sends it to a cluster through Ray Jobs."""
 
+import dataclasses
+import hashlib
 import os
 import re
 import shlex
+import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from raymoe.config import ClusterConfig
+import yaml
+
+from raymoe.config import ClusterConfig, ConfigError
 from raymoe.config.yaml import to_yaml
 from raymoe_launch.cli import config_parser
-from raymoe_launch.compose import compose, resolve
-from raymoe_launch.following import COMMAND_LABEL, command_line, connect, ours
-from raymoe_launch.parcel import CONFIGS, keys, pack
+from raymoe_launch.compose import PRESETS, compose, find_presets, resolve
+from raymoe_launch.jobs import COMMAND_LABEL, command_line, connect, ours
 from raymoe_launch.reference import help_text
 from raymoe_launch.search import Search
+from raymoe_launch.wandb_settings import user_settings
 
 DIGEST_LABEL = "raymoe.digest"
 DECIDING = ("model.init_from", "data.tokenizer")
@@ -24,6 +29,18 @@ DESCRIPTION = """Checks a training here, sends it to a running cluster through R
 
 It takes what `launch train` takes. cluster.address, or else RAY_ADDRESS, is the dashboard's URL (http://HEAD:8265) or
 the head's host:port. Paths are the cluster's: your configs are sent, and your data is not."""
+
+# Only what means the same on another machine: AWS_PROFILE or WANDB_DIR would name files that are not there.
+FORWARDED = (
+    *("WANDB_API_KEY", "HF_TOKEN", "HF_ENDPOINT"),
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+)
+CONFIGS = "raymoe-configs"
+MAX_BYTES = 20 * 2**20
+# `${oc.env:HOME}` means this machine's, as it did in the local check. Under its own name it would replace the job's.
+_READS_VARIABLE = re.compile(rb"(?<!\\)(\$\{\s*oc\.env\s*:\s*['\"]?)(\w+)")
+_SENT = "RAYMOE_SENT_"
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -37,21 +54,21 @@ def main(arguments: Sequence[str]) -> None:
     check = _checked_sweep if options.multirun else _checked_run
     values = check(options.overrides, folder, name)
     sent = [*["-m"] * options.multirun, *_without_address(options.overrides), "cluster.address=auto"]
-    parcel, address = pack(sent, folder, name, _modules(values, sent)), values["cluster.address"]
+    submission, address = package(sent, folder, name, _modules(values, sent)), values["cluster.address"]
     grace_s = int(ClusterConfig(timeout_s=values["cluster.timeout_s"]).timeout_s) + WIND_DOWN_S
     jobs = connect(address)
-    twins = [job for job in ours(jobs) if job.is_active and job.labels.get(DIGEST_LABEL) == parcel.digest]
+    twins = [job for job in ours(jobs) if job.is_active and job.labels.get(DIGEST_LABEL) == submission.digest]
     if twins:
         job_id = twins[0].id
         print(f"This training is already {twins[0].state}, as {job_id}.")
     else:
-        labels = {COMMAND_LABEL: shlex.join(["train", *_without_address(arguments)]), DIGEST_LABEL: parcel.digest}
+        labels = {COMMAND_LABEL: shlex.join(["train", *_without_address(arguments)]), DIGEST_LABEL: submission.digest}
         with tempfile.TemporaryDirectory(prefix="raymoe-") as scratch:
-            parcel.write(Path(scratch))
-            files = Path(scratch) if parcel.files else None
-            job_id = jobs.submit(parcel.entrypoint, files, keys() | parcel.variables, labels, grace_s)
+            submission.write(Path(scratch))
+            files = Path(scratch) if submission.files else None
+            job_id = jobs.submit(submission.entrypoint, files, keys() | submission.variables, labels, grace_s)
         print(f"Submitted {job_id}.")
-        if names := [path.removeprefix(f"{CONFIGS}/") for path in parcel.files]:
+        if names := [path.removeprefix(f"{CONFIGS}/") for path in submission.files]:
             print(f"Files sent: {', '.join(names[:8])}{f' and {len(names) - 8} more' * (len(names) > 8)}.")
         if keys():
             print(f"Environment sent: {', '.join(keys())}.")
@@ -98,3 +115,95 @@ def _modules(values: dict[str, Any], overrides: Sequence[str]) -> set[str]:
     targets = [str(router.get("_target_"))] if isinstance(router, dict) else []
     targets += [swept for word in overrides for swept in word.partition("._target_=")[2].split(",")]
     return {re.split("[.:]", target)[0] for target in targets if target}
+
+
+@dataclasses.dataclass
+class Submission:
+    entrypoint: str = ""
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)  # those that the config reads
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(ascii(dataclasses.astuple(self)).encode()).hexdigest()[:16]
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def with_sent_variables(self, text: bytes) -> bytes:
+        names = (name.decode() for _, name in _READS_VARIABLE.findall(text))
+        self.variables |= {_SENT + name: os.environ[name] for name in names if name in os.environ}
+        return _READS_VARIABLE.sub(rb"\1" + _SENT.encode() + rb"\2", text)
+
+
+def keys() -> dict[str, str]:
+    """With the user's W&B settings, since the head cannot read their files."""
+    settings = {f"WANDB_{name.upper()}": value for name, value in user_settings().items()}
+    return {name: os.environ[name] for name in FORWARDED if os.environ.get(name)} | settings
+
+
+def package(arguments: Sequence[str], folder: Path | None, name: str | None, modules: Iterable[str] = ()) -> Submission:
+    """`arguments` are for `launch train`, less the config's `folder` and `name`. `modules` are looked for here."""
+    if name and not folder:
+        folder, name = Path(name).parent, Path(name).name
+    sources = {str(file): file for module in sorted(modules) for file in _code(module)}
+    words = []
+    if folder:
+        words.append(f'--config-dir "$sent"/{CONFIGS}')
+        primary = folder / (name if name.lower().endswith((".yaml", ".yml")) else f"{name}.yaml") if name else None
+        sources |= {f"{CONFIGS}/{file.relative_to(folder)}": file for file in _configs(folder, primary, arguments)}
+        if primary:
+            inside = os.path.relpath(primary, folder)
+            inside = primary.name if inside.startswith("..") else inside
+            sources[f"{CONFIGS}/{inside}"] = primary
+            words.append(shlex.quote(f"--config-name={inside}"))
+    if sum(file.stat().st_size for file in sources.values()) > MAX_BYTES:
+        largest = max(sources.values(), key=lambda file: file.stat().st_size)
+        raise ConfigError(f"The configs and code to send exceed {MAX_BYTES >> 20} MiB. The largest is {largest}.")
+    submission = Submission()
+    for path, file in sources.items():
+        is_config = path.startswith(CONFIGS)
+        submission.files[path] = submission.with_sent_variables(file.read_bytes()) if is_config else file.read_bytes()
+    if not any(path.startswith(CONFIGS) for path in submission.files):
+        words = []
+    words += [shlex.quote(os.fsdecode(submission.with_sent_variables(os.fsencode(word)))) for word in arguments]
+    # Ray deletes the folder that a job starts in. And a head that was started as `.venv/bin/ray` has no venv on PATH.
+    submission.entrypoint = (
+        f"sent=$PWD; cd {shlex.quote(os.getcwd())} 2>/dev/null && test -w . || cd ~ || exit;"
+        f' PATH="$PATH":{shlex.quote(sysconfig.get_path("scripts"))}; exec raymoe train {" ".join(words)}'
+    )
+    return submission
+
+
+def _configs(folder: Path, primary: Path | None, arguments: Sequence[str]) -> list[Path]:
+    """Our groups, and the groups and files that an argument or a defaults list names. The folder may hold much else."""
+    names = {*find_presets(PRESETS), *(re.split("[=/@]", word.lstrip("+"))[0] for word in arguments)}
+    names |= _in_defaults(primary) if primary else set()
+    seen: set[str] = set()
+    found: list[Path] = []
+    while fresh := sorted(names - seen - {"", ".", ".."}):
+        seen |= names
+        for name in fresh:
+            for file in (folder / f"{name.removesuffix('.yaml')}.yaml", *sorted((folder / name).rglob("*.yaml"))):
+                if file.is_file():
+                    found.append(file)
+                    names |= _in_defaults(file)
+    return found
+
+
+def _in_defaults(file: Path) -> set[str]:
+    """The first part of each path in the file's defaults list: `override /model/size: big` gives `model`."""
+    try:
+        entries = yaml.safe_load(file.read_bytes())["defaults"]
+        paths = [path for entry in entries for path in ([entry] if isinstance(entry, str) else entry)]
+        return {re.split("[/@]", re.sub(r"^((override|optional) +)*/?", "", path))[0] for path in paths}
+    except (yaml.YAMLError, KeyError, TypeError):  # none; and a broken file matters only to a run that chooses it
+        return set()
+
+
+def _code(module: str) -> Iterator[Path]:
+    """A module or package of the current folder, with the modules beside it, which it may import."""
+    if module.isidentifier() and (Path(module).is_dir() or Path(f"{module}.py").is_file()):
+        yield from sorted([*Path().glob("*.py"), *Path(module).rglob("*.py")])

@@ -134,7 +134,7 @@ def test_a_stalled_worker_is_named_with_the_place(cluster):
         run(cluster, stall_on_one, timeout_s=3)
 
 
-def test_a_killed_worker_is_named_with_its_last_words(cluster, capfd):
+def test_a_killed_worker_is_named_with_its_stderr_tail(cluster, capfd):
     def die_on_one(device, report, stop):
         import torch.distributed as dist
 

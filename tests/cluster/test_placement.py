@@ -3,9 +3,7 @@ import random
 
 import pytest
 
-from raymoe.cluster.elastic import layouts
-from raymoe.cluster.machine import Machine
-from raymoe.cluster.placement import Placement, place_here, place_on, rank_order
+from raymoe.cluster.placement import Machine, Placement, layouts, place_here, place_on, rank_order
 from raymoe.config import ClusterConfig, Config, ConfigError
 
 GIB = 2**30

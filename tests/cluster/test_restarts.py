@@ -1,4 +1,4 @@
-"""The rules for restarts and blame, which are ordinary code."""
+"""The rules for restarts and diagnose, which are ordinary code."""
 
 import contextlib
 import dataclasses
@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from raymoe.cluster import Interrupted, probes
-from raymoe.cluster.checkup import Row, note_exchange
-from raymoe.cluster.failures import Failure, Seat, WorkerLost, blame, describe
+from raymoe.cluster.doctor import Row, note_exchange
+from raymoe.cluster.failures import Failure, WorkerInfo, WorkerLost, describe, diagnose
 from raymoe.cluster.training import train_to_the_end
 from raymoe.config import ConfigError, TrainingError
 from raymoe.run.folder import open_run
@@ -22,7 +22,7 @@ from raymoe.train.events import Logged, Notice, Started
 from tests.runs import CPU, small
 from tests.whole_runs import snapshot
 
-SEATS = [Seat("a", "node-a", 10), Seat("b", "node-b", 11)]
+WORKERS = [WorkerInfo("a", "node-a", 10), WorkerInfo("b", "node-b", 11)]
 
 
 @pytest.fixture
@@ -117,17 +117,17 @@ def test_a_failed_collective_is_known_through_what_wraps_it():
 
 def test_an_error_that_follows_from_a_death_is_not_taken_for_the_users():
     failures = {0: Failure("raised", "EOFError"), 1: Failure("died", "it crashed.")}
-    assert repr(blame(failures, {}, SEATS, {"a", "b"}, 1)) == repr(
+    assert repr(diagnose(failures, {}, WORKERS, {"a", "b"}, 1)) == repr(
         WorkerLost("Worker 1 (pid 11 on node-b) died: it crashed.")
     )
-    assert str(blame(failures, {}, SEATS, {"a"}, 1)) == "Worker 1 (pid 11 on node-b) was lost with its node."
+    assert str(diagnose(failures, {}, WORKERS, {"a"}, 1)) == "Worker 1 (pid 11 on node-b) was lost with its node."
 
 
 def test_a_mistake_that_only_one_node_finds_names_that_node():
-    error = blame({1: Failure("config", "No such module.")}, {0: "waits"}, SEATS, {"a", "b"}, 1)
+    error = diagnose({1: Failure("config", "No such module.")}, {0: "waits"}, WORKERS, {"a", "b"}, 1)
     assert repr(error) == repr(ConfigError("On node-b: No such module."))
-    here = [dataclasses.replace(seat, node_name=None) for seat in SEATS]
-    assert str(blame({1: Failure("config", "No such module.")}, {}, here, {"a", "b"}, 1)) == "No such module."
+    here = [dataclasses.replace(worker, node_name=None) for worker in WORKERS]
+    assert str(diagnose({1: Failure("config", "No such module.")}, {}, here, {"a", "b"}, 1)) == "No such module."
 
 
 def exchange_with_a_flipped_bit():

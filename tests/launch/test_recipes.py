@@ -16,7 +16,7 @@ import yaml
 
 from raymoe_launch.compose import compose
 from tests.launch.commands import eventually
-from tests.launch.test_parcel import AWKWARD
+from tests.launch.test_submission import AWKWARD
 
 ROOT = Path(__file__).parents[2]
 # Slurm needs root and its daemons, so each program that the script calls is one that notes how it was called.

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from raymoe.cluster.machine import this_machine
+from raymoe.cluster.placement import this_machine
 from raymoe.run.saved import read_run
 from tests.launch.commands import SMALL, TEXT, Launch, read_wandb
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from raymoe.cluster.machine import Machine
+from raymoe.cluster.placement import Machine
 from raymoe.cluster.private import PrivateRay
 from raymoe_launch.compose import compose
 from tests.launch.commands import SMALL, TEXT, Launch, eventually, read_wandb

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from raymoe.cluster.elastic import layouts
-from raymoe.cluster.machine import memory_bytes, this_machine
-from raymoe.cluster.placement import Placement, host_bytes, place_here, place_on
+from raymoe.cluster.placement import Placement, host_bytes, layouts, memory_bytes, place_here, place_on, this_machine
 from raymoe.cluster.private import PrivateRay
 from raymoe.cluster.tokenizing import tokenize_on_ray
 from raymoe.cluster.training import Watch, least_memory, train_to_the_end, unwatched
@@ -23,7 +21,7 @@ from raymoe.train.events import Notice, Report
 if TYPE_CHECKING:
     import torch
 
-    from raymoe.cluster.nodes import Node
+    from raymoe.cluster.reservation import Node
     from raymoe.cluster.supervisor import Supervisor
 
 Result = TypeVar("Result")
@@ -59,7 +57,7 @@ class Cluster:
     def nodes(self) -> list["Node"]:
         """Those that are alive now. A private cluster starts for this."""
         self._connect()
-        from raymoe.cluster.nodes import living
+        from raymoe.cluster.reservation import living
 
         return living()
 

@@ -19,7 +19,7 @@ class WorkerLost(TrainingError):
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerInfo:
     """Where a worker runs."""
 
     node: str
@@ -55,10 +55,10 @@ def describe(error: BaseException) -> Failure:
     return Failure("raised", trace.rstrip())
 
 
-def blame(
+def diagnose(
     failures: Mapping[int, Failure],
     stuck: Mapping[int, str],
-    seats: Sequence[Seat],
+    workers: Sequence[WorkerInfo],
     nodes: Collection[str],
     timeout_s: float,
 ) -> RaymoeError:
@@ -67,32 +67,32 @@ def blame(
     A death comes first: a worker that raises keeps its process, so it causes none. `nodes` are those still alive.
     """
     dead = [rank for rank, failure in failures.items() if failure.kind == "died"]
-    for rank, seat in enumerate(seats):
-        if seat.node not in nodes:
-            return WorkerLost(f"{seat.name(rank)} was lost with its node.")
+    for rank, worker in enumerate(workers):
+        if worker.node not in nodes:
+            return WorkerLost(f"{worker.name(rank)} was lost with its node.")
     for rank in dead:
-        cause = f"{seats[rank].name(rank)} died: {failures[rank].text}"
-        return WorkerLost("\n".join([cause, *_last_words(seats[rank].log)]))
+        cause = f"{workers[rank].name(rank)} died: {failures[rank].text}"
+        return WorkerLost("\n".join([cause, *_stderr_tail(workers[rank].log)]))
     for rank, failure in failures.items():
         if failure.kind == "config":  # one that names a worker may have been passed on by another
-            is_placed = failure.text.startswith("Worker ") or not seats[rank].node_name
-            return ConfigError(failure.text if is_placed else f"On {seats[rank].node_name}: {failure.text}")
+            is_placed = failure.text.startswith("Worker ") or not workers[rank].node_name
+            return ConfigError(failure.text if is_placed else f"On {workers[rank].node_name}: {failure.text}")
         if failure.kind == "explained":
             return TrainingError(failure.text)
         if failure.kind == "raised":
-            return TrainingError(f"{seats[rank].name(rank)} failed:\n{failure.text}")
+            return TrainingError(f"{workers[rank].name(rank)} failed:\n{failure.text}")
     if stuck:
-        named = [f"{seats[rank].name(rank)} hung: it {doing}." for rank, doing in stuck.items()]
+        named = [f"{workers[rank].name(rank)} hung: it {doing}." for rank, doing in stuck.items()]
         more = [f"So did {len(named) - MOST_NAMED} more."] * (len(named) > MOST_NAMED)
         advice = f"\nIf it was only slow, raise cluster.timeout_s={timeout_s:g}."
         return WorkerLost(" ".join(named[:MOST_NAMED] + more) + advice)
     rank, failure = next(iter(failures.items()))
     return WorkerLost(
-        f"{seats[rank].name(rank)} lost touch with the others (cluster.timeout_s={timeout_s:g}).\n{failure.text}"
+        f"{workers[rank].name(rank)} lost touch with the others (cluster.timeout_s={timeout_s:g}).\n{failure.text}"
     )
 
 
-def _last_words(log: str) -> list[str]:
+def _stderr_tail(log: str) -> list[str]:
     """The end of a worker's stderr, where the driver can read it. Lines such as `:job_id:` are Ray's markers."""
     try:
         lines = Path(log).read_text(errors="replace").splitlines()

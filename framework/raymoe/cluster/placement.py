@@ -1,17 +1,64 @@
 """Decides what each worker gets, and refuses a group that cannot fit, for which Ray would wait for ever."""
 
+import contextlib
+import ctypes
+import importlib.util
 import math
-from collections.abc import Sequence
+import os
+import runpy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from raymoe.cluster.machine import Machine
-from raymoe.config import ClusterConfig, ConfigError
+import psutil
+
+from raymoe.config import ClusterConfig, Config, ConfigError
 
 # Sharing cores is slow, but it lets a laptop debug the layout of a cluster.
 THREADS_PER_CORE = 4
 # An idle worker, with Ray and torch loaded.
 WORKER_BYTES = 400 * 2**20
 WAIT_S = 600.0
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int
+
+
+def this_machine() -> Machine:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match _cgroup_limit("cpu.max"):
+        case [quota, period]:
+            cores = min(cores, max(1, quota // period))
+    return Machine(cores, _gpus())
+
+
+def memory_bytes() -> int:
+    return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
+
+
+def _cgroup_limit(name: str) -> list[int]:
+    """A container sees the host's cores and memory, and may use only this much of them."""
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):  # no cgroup, or "max"
+        return []
+
+
+def _gpus() -> int:
+    """The driver's own count, which honours CUDA_VISIBLE_DEVICES. A CPU build of torch can use none."""
+    torch = importlib.util.find_spec("torch")
+    if not (torch and torch.origin and runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda")):
+        return 0
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
 
 
 @dataclass(frozen=True)
@@ -140,3 +187,21 @@ def _too_few_gpus(config: ClusterConfig, gpus: int, where: str, more: str = "") 
         f"cluster.workers={config.workers} needs one GPU for each worker, and {where} has {gpus} that torch can"
         f" use. Ask for fewer workers, or set cluster.device=cpu.{more}"
     )
+
+
+def layouts(config: Config) -> list[Config]:
+    """The config itself, and then one for each smaller number of workers that divides its batch, largest first."""
+    most = config.cluster.workers
+    counts = range(most - 1, (config.cluster.min_workers or most) - 1, -1)
+    smaller = (next(_on(config, workers), None) for workers in counts if config.train.global_batch % workers == 0)
+    return [config, *filter(None, smaller)]
+
+
+def _on(config: Config, workers: int) -> Iterator[Config]:
+    """Expert groups stay as large as they can, and a pass never grows, so that a worker needs the least memory."""
+    share = config.train.global_batch // workers
+    micro_batch = next(size for size in range(config.micro_batch, 0, -1) if share % size == 0)
+    values = config.flat() | {"cluster.workers": workers, "train.micro_batch": micro_batch}
+    for expert in range(min(config.parallel.expert, workers), 0, -1):
+        with contextlib.suppress(ConfigError):
+            yield Config.from_flat(values | {"parallel.expert": expert})

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from raymoe.cluster.machine import Machine
+from raymoe.cluster.placement import Machine
 from raymoe.config import TrainingError
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"

@@ -30,7 +30,7 @@ def look(environment: dict[str, str], folders: dict[str, str], files: list[str],
     os.environ.update(environment)
     found: dict[str, Any] = {"versions": versions(), "unseen": [file for file in files if not os.access(file, os.R_OK)]}
     try:
-        from raymoe.cluster.machine import this_machine
+        from raymoe.cluster.placement import this_machine
         from raymoe.storage import StoragePath, reason
     except ImportError as error:
         return found | {"broken": f"cannot import raymoe ({error})"}

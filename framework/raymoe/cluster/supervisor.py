@@ -10,10 +10,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raymoe.cluster.failures import Failure, Seat, blame
-from raymoe.cluster.nodes import draining, living
+from raymoe.cluster.failures import Failure, WorkerInfo, diagnose
 from raymoe.cluster.placement import rank_order
-from raymoe.cluster.reservation import Reservation
+from raymoe.cluster.reservation import Reservation, draining, living
 from raymoe.cluster.worker import Ended, Worker
 from raymoe.config import RaymoeError
 from raymoe.signals import Signals
@@ -36,7 +35,7 @@ class Supervisor:
         self.placement, self._timeout_s = reservation.placement, reservation.placement.timeout_s
         self._start_s = max(START_TIMEOUTS * self._timeout_s, LEAST_START_S)
         self._actors: list[Any] = []
-        self._seats: list[Seat] = []
+        self._workers: list[WorkerInfo] = []
         self._heeds_stop = self._stopping = False
         # Seconds of watching. It stands still while the driver is suspended or busy, which is no worker's fault.
         self._clock = self._looked = 0.0
@@ -45,11 +44,11 @@ class Supervisor:
         """A `paced` function has hung if it shows no progress. Its `stop()` is true after a signal, or to move."""
         try:
             self._start_actors()
-            gpus = [[other.gpu for other in self._seats if other.node == seat.node] for seat in self._seats]
+            gpus = [[other.gpu for other in self._workers if other.node == worker.node] for worker in self._workers]
             # As an argument, the environment stays out of the dashboard and the logs, which show a runtime_env.
             self._gather([each.prepare.remote(self._environment, gpus[rank]) for rank, each in enumerate(self._actors)])
-            one_node = len({seat.node for seat in self._seats}) == 1
-            [point] = self._gather([self._actors[0].open_meeting_point.remote(one_node)])
+            one_node = len({worker.node for worker in self._workers}) == 1
+            [point] = self._gather([self._actors[0].open_rendezvous.remote(one_node)])
             self._gather([each.begin.remote(function, rank, point, paced) for rank, each in enumerate(self._actors)])
             results = self._watch(paced)
         finally:
@@ -74,9 +73,9 @@ class Supervisor:
         order = rank_order([nodes[bundle] for bundle in reservation.bundles], placement.expert)
         self._actors = [self._actors[worker] for worker in order]
         homes = [nodes[reservation.bundles[worker]] for worker in order]
-        self._seats = [Seat(node, reservation.names.get(node)) for node in homes]
-        seats = self._gather([actor.seat.remote() for actor in self._actors])
-        self._seats = [replace(seat, node_name=reservation.names.get(seat.node)) for seat in seats]
+        self._workers = [WorkerInfo(node, reservation.names.get(node)) for node in homes]
+        workers = self._gather([actor.info.remote() for actor in self._actors])
+        self._workers = [replace(worker, node_name=reservation.names.get(worker.node)) for worker in workers]
 
     def _gather(self, calls: list[Any]) -> list[Any]:
         """One step of the start, by rank. No collective is under way, so the first failure is the cause."""
@@ -87,11 +86,11 @@ class Supervisor:
                 rank = pending.pop(call)
                 results[rank] = result = _outcome(call)
                 if isinstance(result, Failure):
-                    raise self._blame({rank: result}, {})
+                    raise self._diagnose({rank: result}, {})
             if not ready:  # an actor that is not yet made would wait for its node to come back
                 alive = {node.id for node in living()}
-                if self._clock - began > self._start_s or any(seat.node not in alive for seat in self._seats):
-                    raise self._blame({}, dict.fromkeys(pending.values(), f"{SILENT} while it starts"))
+                if self._clock - began > self._start_s or any(worker.node not in alive for worker in self._workers):
+                    raise self._diagnose({}, dict.fromkeys(pending.values(), f"{SILENT} while it starts"))
         return [results[rank] for rank in range(len(calls))]
 
     def _watch(self, paced: bool) -> list[Any]:
@@ -116,7 +115,7 @@ class Supervisor:
                     progressed = self._clock if status.progressed else progressed
                     if status.signalled and not self._stopping and self._signals.number is None:
                         name = signal.Signals(status.signalled).name
-                        self._stop(f"{self._seats[rank].name(rank)} got {name}. Saving, to start again.")
+                        self._stop(f"{self._workers[rank].name(rank)} got {name}. Saving, to start again.")
                     for news in status.news:
                         if isinstance(news, Ended):
                             outcomes[rank] = news.outcome
@@ -127,7 +126,7 @@ class Supervisor:
                 elif isinstance(outcomes[rank], Failure):
                     failed, idle = min(failed, self._clock), self._clock - progressed
                     # NCCL does not raise in a worker that has waited too long: it kills it.
-                    if outcomes[rank].kind == "died" and self._seats[rank].gpu and paced and idle > self._timeout_s:
+                    if outcomes[rank].kind == "died" and self._workers[rank].gpu and paced and idle > self._timeout_s:
                         outcomes[rank] = replace(outcomes[rank], kind="collective")
                     failures[rank] = outcomes[rank]
 
@@ -138,14 +137,14 @@ class Supervisor:
             limit = self._timeout_s * min(len(self._actors), 2) if self._heeds_stop else self._start_s
             stalled = paced and self._clock - progressed > limit + GRACE_S
             if silent := [rank for rank in quiet if quiet[rank] > self._timeout_s + TICK_S]:
-                raise self._blame(failures, dict.fromkeys(silent, SILENT))
+                raise self._diagnose(failures, dict.fromkeys(silent, SILENT))
             if known or (failures and not polls) or (polls and (stalled or self._clock - failed > GRACE_S)):
                 doing = {rank: places.get(rank, SILENT) if quiet[rank] < GRACE_S else SILENT for rank in quiet}
-                raise self._blame(failures, doing)
+                raise self._diagnose(failures, doing)
         return [outcomes[rank] for rank in range(len(self._actors))]
 
-    def _blame(self, failures: dict[int, Failure], stuck: dict[int, str]) -> RaymoeError:
-        return blame(failures, stuck, self._seats, {node.id for node in living()}, self._timeout_s)
+    def _diagnose(self, failures: dict[int, Failure], stuck: dict[int, str]) -> RaymoeError:
+        return diagnose(failures, stuck, self._workers, {node.id for node in living()}, self._timeout_s)
 
     def _heed_leaving_nodes(self) -> None:
         """Ray holds a node that is about to end for as long as it has work, up to a limit."""
@@ -154,8 +153,8 @@ class Supervisor:
         self._looked, leaving = self._clock, draining()
         if ray.get_runtime_context().get_node_id() in leaving:
             self._signals.note(signal.SIGTERM)
-        elif ranks := [rank for rank, seat in enumerate(self._seats) if seat.node in leaving]:
-            self._stop(f"{self._seats[ranks[0]].name(ranks[0])} is about to lose its node. Saving, to start again.")
+        elif ranks := [rank for rank, worker in enumerate(self._workers) if worker.node in leaving]:
+            self._stop(f"{self._workers[ranks[0]].name(ranks[0])} is about to lose its node. Saving, to start again.")
 
     def _wait(self, calls: list[Any]) -> list[Any]:
         if not self._heeds_stop or self._signals.out_of_patience(self._timeout_s):

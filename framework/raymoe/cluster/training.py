@@ -8,9 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raymoe.cluster.elastic import layouts
 from raymoe.cluster.failures import WorkerLost
-from raymoe.cluster.placement import counted
+from raymoe.cluster.placement import counted, layouts
 from raymoe.config import Config, TrainingError
 from raymoe.config.sizes import sizes
 from raymoe.run.folder import Run

@@ -4,20 +4,24 @@ An idle main thread would run Ray's own loop, which takes the GIL from the train
 """
 
 import contextlib
+import datetime
+import ipaddress
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 
-from raymoe.cluster import rendezvous
-from raymoe.cluster.failures import Failure, Seat, describe
+from raymoe.cluster.failures import Failure, WorkerInfo, describe
 from raymoe.cluster.placement import Placement
 from raymoe.signals import STOPS
 from raymoe.train.events import Event
@@ -41,6 +45,21 @@ class Status:
     signalled: int | None
 
 
+@dataclass(frozen=True)
+class FileRendezvous:
+    path: str
+
+
+@dataclass(frozen=True)
+class TCPRendezvous:
+    host: str
+    port: int
+    descriptor: int  # in rank 0, which holds the port from the moment that it is chosen, so nobody else can take it
+
+
+Rendezvous = FileRendezvous | TCPRendezvous
+
+
 class Worker:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
@@ -53,10 +72,10 @@ class Worker:
         self._host = ray.util.get_node_ip_address()
         gpu = next(map(str, ray.get_gpu_ids()), None)
         log = ray._private.worker.global_worker.get_err_file_path()
-        self._seat = Seat(ray.get_runtime_context().get_node_id(), pid=os.getpid(), gpu=gpu, log=log)
+        self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), pid=os.getpid(), gpu=gpu, log=log)
 
-    def seat(self) -> Seat:
-        return self._seat
+    def info(self) -> WorkerInfo:
+        return self._info
 
     def prepare(self, environment: dict[str, str], node_gpus: list[str]) -> Failure | None:
         """A call of its own, so that a slow import does not count against `cluster.timeout_s`."""
@@ -64,10 +83,10 @@ class Worker:
         error = self._executor.submit(self._load_torch, node_gpus).exception()
         return describe(error) if error else None
 
-    def open_meeting_point(self, one_node: bool) -> rendezvous.Point:
-        return rendezvous.open_meeting_point(self._host, ray.get_runtime_context().get_temp_dir(), one_node)
+    def open_rendezvous(self, one_node: bool) -> Rendezvous:
+        return open_rendezvous(self._host, ray.get_runtime_context().get_temp_dir(), one_node)
 
-    def begin(self, function: Callable[..., Any], rank: int, point: rendezvous.Point, resumable: bool) -> None:
+    def begin(self, function: Callable[..., Any], rank: int, point: Rendezvous, resumable: bool) -> None:
         """A `resumable` function is asked to stop by a signal to this process, which would otherwise end it."""
         for number in STOPS if resumable else ():
             signal.signal(number, self._note_signal)
@@ -91,7 +110,7 @@ class Worker:
 
     def _load_torch(self, node_gpus: list[str]) -> None:
         """In the working thread, because torch keeps the thread count and the current GPU for each thread."""
-        gpu = self._seat.gpu
+        gpu = self._info.gpu
         if gpu is not None:  # NCCL takes the direct path only to GPUs that the process can see
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
         import torch
@@ -101,9 +120,9 @@ class Worker:
         if gpu is not None:
             torch.cuda.set_device(self._device)
 
-    def _work(self, function: Callable[..., Any], rank: int, point: rendezvous.Point) -> None:
+    def _work(self, function: Callable[..., Any], rank: int, point: Rendezvous) -> None:
         try:
-            rendezvous.join(point, rank, self._placement, self._host)
+            init_process_group(point, rank, self._placement, self._host)
             outcome = function(self._device, self._news.put if rank == 0 else lambda _: None, self._stop)
         except BaseException as error:  # torch's CheckpointException is no Exception
             outcome = describe(error)  # The process stays, so its peers go on waiting and this error is the first.
@@ -113,3 +132,37 @@ class Worker:
         self._heeds_stop = True
         progress.set()
         return self._stopping or self._signalled is not None
+
+
+def open_rendezvous(host: str, folder: str, one_node: bool) -> Rendezvous:
+    """Called on rank 0. On one node a file serves, which opens no port and looks up no names."""
+    if one_node:
+        return FileRendezvous(os.path.join(folder, f"rendezvous-{uuid.uuid4().hex}"))
+    family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    return TCPRendezvous(host, listener.getsockname()[1], listener.detach())
+
+
+def init_process_group(point: Rendezvous, rank: int, placement: Placement, host: str) -> None:
+    import torch
+    import torch.distributed as dist
+
+    # Left alone, gloo binds to what the host name resolves to, which is often an address that no peer can reach.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    timeout = datetime.timedelta(seconds=placement.timeout_s)
+    store: dist.Store
+    if isinstance(point, FileRendezvous):
+        store = dist.FileStore(point.path, placement.workers)
+        store.set_timeout(timeout)
+    else:
+        descriptor = point.descriptor if rank == 0 else None
+        store = dist.TCPStore(
+            point.host, point.port, placement.workers, rank == 0, timeout, master_listen_fd=descriptor
+        )
+    gpu = torch.device("cuda", torch.cuda.current_device()) if placement.device == "cuda" else None
+    backend = "nccl" if gpu else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=placement.workers, timeout=timeout, device_id=gpu
+    )

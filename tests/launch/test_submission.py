@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from raymoe.config import ConfigError
-from raymoe_launch import parcel as parcels
+from raymoe_launch import submit
 from raymoe_launch.compose import compose
-from raymoe_launch.parcel import CONFIGS, pack
+from raymoe_launch.submit import CONFIGS, package
 
 AWKWARD = "a b  'c' \"d\" $(touch ran) `touch ran` $HOME ${seed} ; & | * ~ \\ é\n#"
 
@@ -30,7 +30,7 @@ def desk(tmp_path, monkeypatch):
     return folder
 
 
-def on_the_head(tmp_path, parcel):
+def on_the_head(tmp_path, submission):
     """The working folder and the arguments that `raymoe` gets."""
     write(
         tmp_path, {"bin/raymoe": f"#!{sys.executable} -S\nimport json, os, sys\n", "home/.keep": "", "sent/.keep": ""}
@@ -39,23 +39,23 @@ def on_the_head(tmp_path, parcel):
         program.write("print(json.dumps([os.getcwd(), sys.argv[1:]]))")
     (tmp_path / "bin/raymoe").chmod(0o755)
     env = {"PATH": f"{tmp_path / 'bin'}:{os.defpath}", "HOME": str(tmp_path / "home")}
-    return json.loads(subprocess.check_output(parcel.entrypoint, shell=True, cwd=tmp_path / "sent", env=env))
+    return json.loads(subprocess.check_output(submission.entrypoint, shell=True, cwd=tmp_path / "sent", env=env))
 
 
 def test_any_argument_stays_text_in_the_entrypoints_shell(desk, tmp_path):
     chance = random.Random(0)
     words = [f"wandb.name={AWKWARD}", *("k=" + "".join(chance.choices(AWKWARD, k=12)) for _ in range(200))]
     write(desk, {"my 'own' $x/$(a) b.yaml": "seed: 1"})
-    folder, arguments = on_the_head(tmp_path, pack(words, None, "my 'own' $x/$(a) b"))
+    folder, arguments = on_the_head(tmp_path, package(words, None, "my 'own' $x/$(a) b"))
     configs = ["--config-dir", str(tmp_path / "sent" / CONFIGS), "--config-name=$(a) b.yaml"]
     assert (folder, arguments) == (str(desk), ["train", *configs, *words])
     assert not list(tmp_path.rglob("ran"))
 
 
 def test_a_head_without_the_users_folder_works_in_its_home_and_not_in_rays_scratch(desk, tmp_path):
-    parcel = pack(["seed=1"], None, None)
+    submission = package(["seed=1"], None, None)
     desk.rmdir()
-    assert on_the_head(tmp_path, parcel) == [str(tmp_path / "home"), ["train", "seed=1"]]
+    assert on_the_head(tmp_path, submission) == [str(tmp_path / "home"), ["train", "seed=1"]]
 
 
 def test_only_the_configs_that_can_be_chosen_are_sent_and_they_compose_alike(desk, tmp_path, monkeypatch):
@@ -68,12 +68,12 @@ def test_only_the_configs_that_can_be_chosen_are_sent_and_they_compose_alike(des
     other = {"passwords.yaml": "a: ${oc.env:PATH}", "runs/a/config.yaml": "seed: 1", "corpus.txt": "", "tool.py": ""}
     write(desk, needed | other)
     monkeypatch.setenv("HOME", "/home/here")
-    parcel = pack(["run.dir=runs/a"], Path(), "big")
-    assert sorted(parcel.files) == sorted(f"{CONFIGS}/{name}" for name in needed)
-    assert list(parcel.variables.values()) == ["/home/here"]
+    submission = package(["run.dir=runs/a"], Path(), "big")
+    assert sorted(submission.files) == sorted(f"{CONFIGS}/{name}" for name in needed)
+    assert list(submission.variables.values()) == ["/home/here"]
     here = compose([], Path(), "big")
-    parcel.write(tmp_path / "sent")
-    for name, value in {"HOME": "/home/there", "ABSENT": "there", **parcel.variables}.items():
+    submission.write(tmp_path / "sent")
+    for name, value in {"HOME": "/home/there", "ABSENT": "there", **submission.variables}.items():
         monkeypatch.setenv(name, value)
     assert compose([], tmp_path / "sent" / CONFIGS, "big") == here
     assert (here.seed, here.model.layers, here.wandb.project, here.wandb.name) == (7, 3, "/home/here", "x")
@@ -81,12 +81,12 @@ def test_only_the_configs_that_can_be_chosen_are_sent_and_they_compose_alike(des
 
 def test_a_routers_code_is_sent_only_if_it_is_here(desk):
     write(desk, dict.fromkeys(["mine/routers/a.py", "mine/weights.pt", "beside.py", "runs/a/b.py"], ""))
-    assert sorted(pack([], None, None, ["mine"]).files) == ["beside.py", "mine/routers/a.py"]
-    assert pack([], None, None, ["installed"]).files == {}
+    assert sorted(package([], None, None, ["mine"]).files) == ["beside.py", "mine/routers/a.py"]
+    assert package([], None, None, ["installed"]).files == {}
 
 
 def test_too_much_to_send_is_refused_by_the_largest_file(desk, monkeypatch):
     write(desk, {"model/huge.yaml": "#" * 2000, "model/slight.yaml": ""})
-    monkeypatch.setattr(parcels, "MAX_BYTES", 1000)
+    monkeypatch.setattr(submit, "MAX_BYTES", 1000)
     with pytest.raises(ConfigError, match=r"model/huge\.yaml"):
-        pack([], Path(), None)
+        package([], Path(), None)

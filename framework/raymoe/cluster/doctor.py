@@ -14,9 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymoe.cluster import probes
 from raymoe.cluster.cluster import Cluster, forwarded_environment
-from raymoe.cluster.elastic import layouts
-from raymoe.cluster.nodes import Node
-from raymoe.cluster.placement import counted
+from raymoe.cluster.placement import counted, layouts
+from raymoe.cluster.reservation import Node
 from raymoe.cluster.training import least_memory
 from raymoe.config import Config, ConfigError, RaymoeError
 from raymoe.data.files import BIN, find_files, format_of, unreadable
@@ -42,13 +41,13 @@ class Row:
 
 
 @dataclass
-class Checkup:
+class ClusterCheck:
     rows: list[Row]
     faults: list[str]  # of the cluster as a whole
     exchanged: str | None
 
 
-def examine(cluster: Cluster, config: Config, report: Report) -> Checkup:
+def check_cluster(cluster: Cluster, config: Config, report: Report) -> ClusterCheck:
     driver = Row("driver", probes.versions() | {"data": "ok", "run.dir": "ok"})
     files = _files_for_workers(config, driver)
     cluster.nodes()  # a cluster that cannot be joined is an error, and not a finding
@@ -72,7 +71,7 @@ def examine(cluster: Cluster, config: Config, report: Report) -> Checkup:
             _judge(rows[node.id], node, found, folders)
     note_exchange(rows, results)
     exchanged = f"{counted(len(results), 'worker')} sent {probes.SENT_BYTES >> 20} MiB each" if results else None
-    return Checkup([driver, *rows.values()], faults, exchanged)
+    return ClusterCheck([driver, *rows.values()], faults, exchanged)
 
 
 def note_exchange(rows: dict[str, Row], results: list[dict[str, Any]]) -> None:
