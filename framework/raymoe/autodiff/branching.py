@@ -1,18 +1,27 @@
 """An eager `cond`: one branch computes, and the other is probed to see what it would return."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch._guards import active_fake_mode
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
-from raymoe.autodiff.probe import UNKNOWN, probe
+from raymoe import torch_private
 
 Branch = Callable[[], Any] | None
+
+_UNKNOWN = object()
+_PROBING = threading.RLock()  # a probe borrows process-wide settings, which two threads would hand back out of order
 
 
 def cond(
@@ -40,9 +49,9 @@ def cond(
     result = None if taken is None else taken()
 
     # A cond that is itself being probed is checked when it really runs.
-    if check and not torch.compiler.is_compiling() and active_fake_mode() is None:
-        ours, theirs = _nest(result), None if other is None else probe(lambda: _nest(other()))
-        if theirs is not UNKNOWN and ours != theirs:
+    if check and not torch.compiler.is_compiling() and not torch_private.in_fake_mode():
+        ours, theirs = _nest(result), None if other is None else _probe(lambda: _nest(other()))
+        if theirs is not _UNKNOWN and ours != theirs:
             if_true, if_false = (ours, theirs) if holds else (theirs, ours)
             raise ValueError(
                 f"{name or 'cond'}: the return values of true_fn and false_fn are incompatible: {if_true} against "
@@ -76,3 +85,102 @@ def _nest(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_nest(item) for item in value]
     return None if value is None else "value"
+
+
+def _probe(branch: Callable[[], object]) -> object:
+    """What `branch` returns on fake tensors, or `_UNKNOWN` if they cannot follow it. Real ones stay as they were."""
+    with (
+        contextlib.suppress(Exception),
+        _PROBING,
+        warnings.catch_warnings(action="ignore"),
+        torch_private.dispatch_modes_disabled(),  # FLOP counters and selective checkpoints must not see the probe
+        torch_private.global_module_hooks_muted(),  # nor may `recompute_grad`, which copies the buffers that it sees
+        _random_state_restored(),
+        _modules_restored(),
+        _optimizers_refused(),
+        torch.compiler.set_stance("force_eager"),  # compiled kernels would go around the fake tensors
+        # Only the innermost hooks apply, so these keep the probe out of an enclosing checkpoint.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        torch_private.fake_tensors() as make_fake,
+        _StandIns(make_fake) as stand_ins,
+    ):
+        result = branch()
+        if not stand_ins.failed:  # else the branch caught our failure, and took a path that real tensors would not
+            return result
+    return _UNKNOWN
+
+
+class _StandIns(TorchFunctionMode):
+    """Swaps real tensors for fakes before autograd and autocast see them.
+
+    Fake mode alone acts below those two, so a real tensor would still get a new version or history from an
+    in-place operator, and a fake copy in autocast's weight cache.
+    """
+
+    def __init__(self, make_fake: Callable[[Tensor], Tensor]) -> None:
+        self.make_fake = make_fake
+        self.failed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+                raise RuntimeError("a probe runs no backward: a custom Function can link it to the real graph")
+            args, kwargs = torch_private.pytree.tree_map_only(Tensor, self._fake, (args, kwargs or {}))
+            return func(*args, **kwargs)
+        except Exception:
+            self.failed = True
+            raise
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            raise RuntimeError("a probe initialises no lazy module")
+        return self.make_fake(tensor)
+
+
+@contextlib.contextmanager
+def _modules_restored() -> Iterator[None]:
+    """Undoes `eval()`, `to(...)`, `self.cache[key] = ...` and the like on every module that this thread touches."""
+    saved: dict[int, tuple[Any, Any]] = {}
+
+    def remember(module: nn.Module) -> None:
+        attributes = object.__getattribute__(module, "__dict__")
+        if id(attributes) not in saved:
+            for box in attributes, *attributes.values():  # buffers and parameters live in dicts too
+                if isinstance(box, dict | list):
+                    saved.setdefault(id(box), (box, box.copy()))
+
+    def identities(box: Any) -> list[Any]:
+        return [(key, id(item)) for key, item in (box.items() if isinstance(box, dict) else enumerate(box))]
+
+    try:
+        with torch_private.attribute_hook(nn.Module, "__getattribute__", remember):
+            yield
+    finally:
+        for box, before in saved.values():
+            if identities(box) != identities(before):  # the caller may be iterating over one that did not change
+                box.clear()
+                (box.update if isinstance(box, dict) else box.extend)(before)
+
+
+@contextlib.contextmanager
+def _optimizers_refused() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def refuse(*_: object) -> None:
+        if threading.get_ident() == thread:
+            raise RuntimeError("a probe steps no optimizer or scheduler, whose state would really change")
+
+    # Schedulers have no hook and many a `step` of their own, but each counts its steps before it sets a rate.
+    with register_optimizer_step_pre_hook(refuse), torch_private.attribute_hook(LRScheduler, "__setattr__", refuse):
+        yield
+
+
+@contextlib.contextmanager
+def _random_state_restored() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

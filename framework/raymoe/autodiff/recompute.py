@@ -1,27 +1,34 @@
-"""Trading compute for memory: keep a function's inputs, and run it again in backward."""
+"""Activation checkpointing: an ordinary autograd graph without its saved tensors, which backward makes again.
+
+The graph is the one that stored activations would give, node for node. So gradients are summed in the same order
+and come out with the same bits, closed-over parameters and side outputs need no special care, and hooks fire once.
+"""
 
 import dataclasses
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from raymoe.config import TrainingError
+from raymoe.torch_private import base, compiler_is_imported, innermost_function_mode, pytree, version
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SMALL_BUFFER = 2**14  # elements; more than any norm's running statistics
+# A float is cut into integers narrower than the sums, or two flipped signs would wrap around and cancel.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def recompute_grad(fn: Callable[P, T]) -> Callable[P, T]:
@@ -33,7 +40,7 @@ def recompute_grad(fn: Callable[P, T]) -> Callable[P, T]:
     def recomputed(*args: P.args, **kwargs: P.kwargs) -> T:
         if not torch.is_grad_enabled():
             return fn(*args, **kwargs)
-        leaves, nest = tree_flatten((args, kwargs))
+        leaves, nest = pytree.tree_flatten((args, kwargs))
         # Autograd cannot save a tensor from inference mode, so such a one stays among the leaves.
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and not leaf.is_inference()]
         inputs = _Inputs.apply(torch.empty(0, requires_grad=True), *(leaves[place] for place in places))
@@ -45,7 +52,7 @@ def recompute_grad(fn: Callable[P, T]) -> Callable[P, T]:
             filled = list(leaves)
             for place, tensor in zip(places, inputs.grad_fn.saved_tensors, strict=True):
                 filled[place] = tensor
-            same_args, same_kwargs = tree_unflatten(filled, nest)
+            same_args, same_kwargs = pytree.tree_unflatten(filled, nest)
             again = _fingerprints(rerun.again(lambda: fn(*same_args, **same_kwargs)))
             if len(again) != len(first) or not all(map(torch.equal, again, first)):
                 raise rerun.differs()
@@ -57,12 +64,29 @@ def recompute_grad(fn: Callable[P, T]) -> Callable[P, T]:
     return recomputed
 
 
+def stateless(function: Function) -> Function:
+    """Declares that a function changes no buffer or mode and runs no backward, so it goes unwatched and may compile."""
+    vars(function)["_stateless"] = True
+    return function
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """Wrapping sums of the bits along rows and along columns, weighted by place, so that moved values show too."""
+    tensor = tensor.detach().to_dense()
+    tensor = torch.atleast_2d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+    if tensor.is_floating_point():
+        tensor = tensor.unsqueeze(-1).view(_INTEGERS[tensor.element_size()]).flatten(-2)
+    bits = tensor.flatten(0, -2).long()
+    sums = torch.cat([bits.sum(0), bits.sum(1)])
+    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum()
+
+
 def _fingerprints(result: Any) -> list[Tensor]:
     return [fingerprint(tensor) for tensor in _tensors(result) if tensor.requires_grad]
 
 
 def _tensors(nest: Any) -> Iterator[Tensor]:
-    for leaf in tree_leaves(nest):
+    for leaf in pytree.tree_leaves(nest):
         if isinstance(leaf, Tensor):
             yield leaf
         elif dataclasses.is_dataclass(leaf):
@@ -83,7 +107,7 @@ class Rerun:
 
     def __init__(self, name: str, function: Callable[..., Any], arguments: Iterable[object] = ()) -> None:
         self.name = name
-        self._conditions = Conditions(function, arguments)
+        self._conditions = _Conditions(function, arguments)
         self._expected: list[tuple[torch.Size, torch.dtype, int | None]] = []
         self._remade: dict[int, tuple[Tensor, int]] = {}
 
@@ -93,15 +117,15 @@ class Rerun:
 
         def pack(tensor: Tensor) -> int:
             if not self._conditions.stateless:
-                during_call.append((tensor.detach(), tensor._version))
+                during_call.append((tensor.detach(), version(tensor)))
             self._expected.append(_describe(tensor))
             return len(self._expected) - 1
 
         def unpack(index: int) -> Tensor:
             if not during_call and index not in self._remade:
                 on_missing()
-            tensor, version = during_call[index] if during_call else self._remade.pop(index)
-            if tensor._version != version:  # autograd leaves this check to whoever hooks its saved tensors
+            tensor, saved_version = during_call[index] if during_call else self._remade.pop(index)
+            if version(tensor) != saved_version:
                 raise TrainingError(f"{self.name} changes in place a tensor that its own backward needs.")
             return tensor
 
@@ -117,7 +141,7 @@ class Rerun:
         found: list[tuple[torch.Size, torch.dtype, int | None]] = []
 
         def pack(tensor: Tensor) -> int:
-            remade.append((tensor.detach(), tensor._version))
+            remade.append((tensor.detach(), version(tensor)))
             found.append(_describe(tensor))
             return len(remade) - 1
 
@@ -142,23 +166,14 @@ class Rerun:
 
 
 def _describe(tensor: Tensor) -> tuple[torch.Size, torch.dtype, int | None]:
-    base = tensor if tensor._base is None else tensor._base
-    return tensor.shape, tensor.dtype, base._version if isinstance(base, torch.nn.Parameter) else None
+    return tensor.shape, tensor.dtype, version(tensor) if isinstance(base(tensor), nn.Parameter) else None
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+class _Conditions:
+    """All but its arguments that decides what a function computes, recorded so that it can run the same again.
 
-_SMALL_BUFFER = 2**14  # elements; more than any norm's running statistics
-
-
-def stateless(function: Function) -> Function:
-    """Declares that a function changes no buffer or mode and runs no backward, so it goes unwatched and may compile."""
-    vars(function)["_stateless"] = True
-    return function
-
-
-class Conditions:
-    """Random state, autocast, attention kernels, and the mode and buffers of each module that is called or held."""
+    That is random state, autocast, attention kernels, and the mode and buffers of each module that is called or held.
+    """
 
     def __init__(self, function: Callable[..., Any], arguments: Iterable[object] = ()) -> None:
         self.stateless = getattr(function, "_stateless", False)
@@ -169,7 +184,7 @@ class Conditions:
     def recording(self) -> Iterator[None]:
         self._gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         self._random = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
-        self._autocast, self._attention = _autocast_state(), _cur_sdpa_kernel_backends()
+        self._autocast, self._attention = _autocast_state(), _attention_backends()
         self._modules: dict[nn.Module, tuple[bool, dict[str, Tensor]]] = {}
         thread = threading.get_ident()
 
@@ -203,7 +218,7 @@ class Conditions:
                 torch.cuda.set_rng_state(state, gpu)
             for device, (enabled, dtype) in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
-            if self._attention != _cur_sdpa_kernel_backends():
+            if self._attention != _attention_backends():
                 stack.enter_context(sdpa_kernel(self._attention))
             for module, (training, buffers) in self._modules.items():
                 stack.callback(setattr, module, "training", module.training)
@@ -213,8 +228,7 @@ class Conditions:
                     setattr(module, name, before.clone())
             if not self.stateless:
                 stack.enter_context(_uncompiled())
-                fused = any(map(_may_fuse, self._modules))
-                stack.enter_context(_spare_statistics_without_a_mode() if fused else _SpareRunningStatistics())
+                stack.enter_context(_running_statistics_spared())
             yield
 
 
@@ -229,19 +243,25 @@ def _holds(function: Callable[..., Any]) -> Iterator[object]:
             yield cell.cell_contents
 
 
-def _may_fuse(module: nn.Module) -> bool:
-    """These leave their fused inference kernel, and so round differently, under any TorchFunctionMode."""
-    return isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer) and not module.training
-
-
 def _uncompiled() -> AbstractContextManager[Any]:
     """Being watched differently, the two runs would compile to graphs that save their tensors in different orders."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if compiler_is_imported() else nullcontext()
 
 
 def _autocast_state() -> dict[str, tuple[bool, torch.dtype]]:
     devices = ["cpu", "cuda"] if torch.cuda.is_initialized() else ["cpu"]
     return {device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in devices}
+
+
+def _attention_backends() -> list[SDPBackend]:
+    flags = torch.backends.cuda  # they hold for the CPU too
+    enabled = {
+        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: flags.math_sdp_enabled(),
+    }
+    return [backend for backend, on in enabled.items() if on]
 
 
 @contextmanager
@@ -269,37 +289,30 @@ class _SpareRunningStatistics(TorchFunctionMode):
 
 
 @contextmanager
-def _spare_statistics_without_a_mode() -> Iterator[None]:
-    """The same, by wrapping the operators that the functional norms call. That reaches all threads, so it is rare."""
-    threads = {threading.get_ident()}
+def _running_statistics_spared() -> Iterator[None]:
+    """The mode steps aside in PyTorch's transformer layers, which under any mode leave their fused inference kernel."""
+    thread = threading.get_ident()
+    left: list[int] = []  # for each such call in progress, how many modes it left
 
-    def spare(operator: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if threading.get_ident() in threads:
-            args = (
-                *args[:3],
-                *(None if statistic is None else statistic.clone() for statistic in args[3:5]),
-                *args[5:],
-            )
-        return operator(*args, **kwargs)
+    def may_fuse(module: nn.Module) -> bool:
+        layer = isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder)
+        return layer and not module.training and threading.get_ident() == thread
 
-    spared = {name: functools.partial(spare, getattr(torch, name)) for name in ("batch_norm", "instance_norm")}
-    try:
-        with mock.patch.multiple(torch, **spared):  # type: ignore[call-overload]
-            yield
-    finally:
-        threads.clear()  # another thread may put this wrapper back
+    def leave(module: nn.Module, *_: object) -> None:
+        if may_fuse(module):
+            left.append(0)
+            while isinstance(mode := innermost_function_mode(), _SpareRunningStatistics):
+                mode.__exit__(None, None, None)
+                left[-1] += 1
 
+    def come_back(module: nn.Module, *_: object) -> None:
+        if may_fuse(module):
+            for _mode in range(left.pop()):
+                _SpareRunningStatistics().__enter__()
 
-# A float is cut into integers narrower than the sums, or two flipped signs would wrap around and cancel.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
-
-
-def fingerprint(tensor: Tensor) -> Tensor:
-    """Wrapping sums of the bits along rows and along columns, weighted by place, so that moved values show too."""
-    tensor = tensor.detach().to_dense()
-    tensor = torch.atleast_2d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
-    if tensor.is_floating_point():
-        tensor = tensor.unsqueeze(-1).view(_INTEGERS[tensor.element_size()]).flatten(-2)
-    bits = tensor.flatten(0, -2).long()
-    sums = torch.cat([bits.sum(0), bits.sum(1)])
-    return (sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum()
+    with (
+        _SpareRunningStatistics(),
+        register_module_forward_pre_hook(leave),
+        register_module_forward_hook(come_back, always_call=True),
+    ):
+        yield

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raymoe import torch_private
 from raymoe.autodiff.recompute import Rerun, fingerprint, uncached_autocast
 
 Branch = Callable[..., Tensor]
+
+_LARGEST = 2.0**62  # the sum of two values below this cannot wrap
 
 
 def rev_block(
@@ -34,7 +37,7 @@ def rev_block(
     if not (x1.is_floating_point() and x2.is_floating_point()):
         raise TypeError(f"x1 and x2 must be float tensors, not {x1.dtype} and {x2.dtype}.")
     pairs = zip(_branches("f", f, num_layers, f_side_input), _branches("g", g, num_layers, g_side_input), strict=True)
-    streams = Stream(x1), Stream(x2)
+    streams = _Stream(x1), _Stream(x2)
     tape = _Tape(streams) if is_training and torch.is_grad_enabled() else None
     with uncached_autocast():
         for layer, pair in enumerate(pairs):
@@ -71,11 +74,61 @@ def _with_side_input(branch: Branch, side_input: Sequence[Tensor], x: Tensor) ->
 
 
 def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    return None if tensor.is_inference() else torch_private.version(tensor)
 
 
 def _broadcasts(shape: torch.Size, onto: torch.Size) -> bool:
     return len(shape) <= len(onto) and all(a in (1, b) for a, b in zip(shape[::-1], onto[::-1], strict=False))
+
+
+class _Grid:
+    """The values that a stream of one float type can take."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        # A constant of the type: fine enough for inputs of scale 0.02, and in fp64 for finite differences.
+        self._step = 2.0**-44 if dtype == torch.float64 else 2.0**-32
+        self._wide = torch.promote_types(dtype, torch.float32)
+
+    def round(self, x: Tensor) -> Tensor:
+        return (x.detach().to(self._wide) * (1 / self._step)).round_().to(torch.int64)
+
+    def decode(self, integers: Tensor) -> Tensor:
+        return integers.to(self._wide).mul_(self._step).to(self.dtype)
+
+    def holds(self, x: Tensor) -> Tensor:
+        """False for a NaN, an infinity or too large a value, which the integers would hide."""
+        if not x.numel():
+            return x.new_ones((), dtype=torch.bool)
+        low, high = x.detach().aminmax()
+        return torch.maximum(-low, high).to(self._wide) < _LARGEST * self._step
+
+
+class _Stream:
+    """A residual stream as integers, so that `(x + f) - f` is exactly x. Floats of its values carry the gradient."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.grid = _Grid(x.dtype)
+        self.integers = self.grid.round(x)
+        self.value: Tensor = _StraightThrough.apply(self, x)
+        self.in_range = self.grid.holds(x)
+
+    def add(self, update: Tensor) -> None:
+        self.integers += self.grid.round(update)
+        self.value = _StraightThrough.apply(self, self.value, update)
+        self.in_range = self.in_range & self.grid.holds(update) & self.grid.holds(self.value)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The stream's value, with the gradient of the plain sum of `terms`."""
+
+    @staticmethod
+    def forward(ctx: Any, stream: _Stream, *terms: Tensor) -> Tensor:
+        return stream.grid.decode(stream.integers)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[grad] * (len(ctx.needs_input_grad) - 1)
 
 
 @dataclass(frozen=True)
@@ -89,7 +142,7 @@ class _Step:
 class _Tape:
     """The steps of one forward, and the integers that it ended with. Backward undoes the steps, last first."""
 
-    def __init__(self, streams: "tuple[Stream, Stream]") -> None:
+    def __init__(self, streams: tuple[_Stream, _Stream]) -> None:
         self._grids = [stream.grid for stream in streams]
         self._final = [stream.integers for stream in streams]  # forward goes on adding to these in place
         self._steps: list[_Step] = []
@@ -109,7 +162,7 @@ class _Tape:
 
         def rewind(_grad: Tensor) -> None:
             # A branch that stores a loss closes a cycle through the graph, where the collector cannot see it.
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not torch_private.backward_retains_graph():
                 hook.remove()
             if self._undone != index:
                 self._rewind(index)
@@ -135,56 +188,3 @@ class _Tape:
         if not torch.equal(fingerprint(rebuilt), step.before):
             raise step.rerun.differs()
         self._integers[side] = rebuilt
-
-
-_LARGEST = 2.0**62  # the sum of two values below this cannot wrap
-
-
-class Grid:
-    """The values that a stream of one float type can take."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        # A constant of the type: fine enough for inputs of scale 0.02, and in fp64 for finite differences.
-        self._step = 2.0**-44 if dtype == torch.float64 else 2.0**-32
-        self._wide = torch.promote_types(dtype, torch.float32)
-
-    def round(self, x: Tensor) -> Tensor:
-        return (x.detach().to(self._wide) * (1 / self._step)).round_().to(torch.int64)
-
-    def decode(self, integers: Tensor) -> Tensor:
-        return integers.to(self._wide).mul_(self._step).to(self.dtype)
-
-    def holds(self, x: Tensor) -> Tensor:
-        """False for a NaN, an infinity or too large a value, which the integers would hide."""
-        if not x.numel():
-            return x.new_ones((), dtype=torch.bool)
-        low, high = x.detach().aminmax()
-        return torch.maximum(-low, high).to(self._wide) < _LARGEST * self._step
-
-
-class Stream:
-    """The integers, and a float tensor of the same values that carries the gradient."""
-
-    def __init__(self, x: Tensor) -> None:
-        self.grid = Grid(x.dtype)
-        self.integers = self.grid.round(x)
-        self.value: Tensor = _StraightThrough.apply(self, x)
-        self.in_range = self.grid.holds(x)
-
-    def add(self, update: Tensor) -> None:
-        self.integers += self.grid.round(update)
-        self.value = _StraightThrough.apply(self, self.value, update)
-        self.in_range = self.in_range & self.grid.holds(update) & self.grid.holds(self.value)
-
-
-class _StraightThrough(torch.autograd.Function):
-    """The stream's value, with the gradient of the plain sum of `terms`."""
-
-    @staticmethod
-    def forward(ctx: Any, stream: Stream, *terms: Tensor) -> Tensor:
-        return stream.grid.decode(stream.integers)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *[grad] * (len(ctx.needs_input_grad) - 1)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from triton import cdiv, knobs
 
 from raymoe.config import ConfigError
@@ -17,6 +16,7 @@ from raymoe.ops.experts import triton_kernels as kernels
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan
 from raymoe.ops.experts.tiles import Tile, tiles_for
+from raymoe.torch_private import is_fake
 
 
 def triton_experts(x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def _options(tile: Tile) -> dict[str, int | None]:
 
 
 def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | int, **options: int | None) -> None:
-    if isinstance(first, FakeTensor):  # `cond` probes a branch for its shapes, with no memory behind them
+    if is_fake(first):  # `cond` probes a branch for its shapes, with no memory behind them
         return
     with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are
         kernel[(programs,)](first, *rest, **options)

@@ -1,5 +1,6 @@
 """rev_block and recompute_grad, which both run a function again in backward."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 
 from raymoe import MoE, gradients, recompute_grad, rev_block
@@ -196,6 +198,30 @@ def test_a_frozen_transformer_layer_takes_the_same_path_again(run):
 
     leaves = [*xs, *head.parameters()]
     assert_close(outcome(run, xs, f, torch.tanh, leaves), outcome(stored, xs, f, torch.tanh, leaves), **SAME)
+
+
+@either
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, BaseTorchFunctionMode])
+def test_a_frozen_encoder_may_fail_or_run_under_a_mode_of_the_users(run, mode):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    frozen, xs = nn.TransformerEncoder(layer, 2).eval().requires_grad_(False), pair(shape=(2, 9, 16))
+    pads = torch.arange(9) >= torch.tensor([[9], [5]])
+
+    def result(block):
+        statistics = torch.zeros(9), torch.ones(9)
+
+        def f(x):
+            with pytest.raises(AssertionError, match="embedding dimension"):
+                frozen(x[..., :3])
+            with mode():
+                encoded = frozen(x.detach(), src_key_padding_mask=pads)
+            return F.batch_norm(x + encoded, *statistics, training=True)
+
+        return outcome(block, xs, f, torch.tanh, xs), statistics
+
+    assert_close(result(run), result(stored), **SAME)
+    assert not torch.overrides.has_torch_function(xs)
 
 
 @either
