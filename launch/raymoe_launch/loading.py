@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import Section, key
 from raymoe.data.tokenizer import Tokenizer
-from raymoe.run.derived_keys import lacks_tokenizer, tokenizer_of
-from raymoe.run.saved import SavedRun
+from raymoe.run.saved import SavedRun, tokenizer_of
 
 if TYPE_CHECKING:
     from raymoe.inference import TrainedModel
@@ -73,7 +72,7 @@ class RunOptions(Section):
         return saved.step(int(self.step) if self.step.isdecimal() else self.step)
 
     def has_tokenizer(self, saved: SavedRun) -> bool:
-        return not lacks_tokenizer(saved.config.data) or bool(self.changes.get(TOKENIZER))
+        return not saved.config.data.lacks_tokenizer or bool(self.changes.get(TOKENIZER))
 
     def tokenizer(self, saved: SavedRun) -> Tokenizer:
         return tokenizer_of(saved, self.changes.get(TOKENIZER))

@@ -7,7 +7,7 @@ import pytest
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import Sampler, bin_files, mapped_arrays, prepare_corpus
-from raymoe.run.derived_keys import derive_keys, lacks_tokenizer
+from raymoe.run.derived_keys import derive_keys
 from tests.data import samples
 
 IDS = np.random.default_rng(0).integers(3, 250, 200)
@@ -120,7 +120,7 @@ def test_megatrons_index_gives_the_type_and_the_ends(tmp_path, cache, capsys, dt
     assert batch.targets[~batch.padding].tolist() == [*IDS[1:30], *IDS[31:54]]
     for keys in ({"data.path": str(tmp_path / path)}, {"data.sources": [{"path": str(tmp_path / path)}]}):
         settled = derive_keys(keys)
-        assert lacks_tokenizer(DataConfig.from_flat(settled)) and derive_keys(settled) == settled
+        assert DataConfig.from_flat(settled).lacks_tokenizer and derive_keys(settled) == settled
 
 
 @pytest.mark.parametrize("at_once", [1, 2, 100])

@@ -13,7 +13,7 @@ from raymoe import Router
 from raymoe.config import Config, ConfigError
 from raymoe.parallel.mesh import Layout
 from raymoe.parallel.sync import GradientSync
-from raymoe.run.derived_keys import check_weights
+from raymoe.pretrained.shards import check_weights
 from raymoe.train.build import build_model
 from tests.pretrained.published import (
     CPU,

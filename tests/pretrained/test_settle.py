@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from raymoe.config import Config, ConfigError
 from raymoe.pretrained.families import QK_NORMS, read_config
+from raymoe.pretrained.shards import check_weights
 from raymoe.pretrained.source import Source
-from raymoe.run.derived_keys import check_weights, derive_keys
+from raymoe.run.derived_keys import derive_keys
 from raymoe.train.__main__ import parse
 from tests.pretrained.published import configured, edit, publish, word_tokenizer
 
@@ -275,7 +276,8 @@ def test_the_driver_finds_a_hub_id_in_the_cache_and_checks_it_without_torch(shar
     code = (
         "import sys\n"
         "from raymoe.config import Config\n"
-        "from raymoe.run.derived_keys import check_weights, derive_keys\n"
+        "from raymoe.pretrained.shards import check_weights\n"
+        "from raymoe.run.derived_keys import derive_keys\n"
         "model = Config.from_flat(derive_keys({'model.init_from': 'someone/tiny'})).model\n"
         "check_weights(model)\n"
         "print(model.init_from, model.moe.experts, 'torch' in sys.modules)\n"

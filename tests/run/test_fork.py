@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from raymoe.config import ConfigError
-from raymoe.run.keys import default_name, incompatible_keys
+from raymoe.run.fork import incompatible_keys
+from raymoe.run.keys import default_name
 from tests.runs import small, write_text
 from tests.whole_runs import (
     Crash,

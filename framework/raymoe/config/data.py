@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -105,6 +106,11 @@ class DataConfig(Section):
         """Whether the rows depend on where documents end."""
         return self.isolate_documents or not self.packing
 
+    @property
+    def lacks_tokenizer(self) -> bool:
+        """Whether it reads ids, and does not name the tokenizer that made them."""
+        return self.tokenizer is None and is_pretokenised(self.flat())
+
     def named_sources(self) -> dict[str, Source]:
         """All that is read, by the key that names it in messages. Validation comes first."""
         shared = {name: getattr(self, name) for name in (*_FIELDS, "bin_dtype")}
@@ -151,6 +157,13 @@ class DataConfig(Section):
         for name, source in sources.items():
             if "://" in (source.path or ""):  # not shown, as a URL may hold a password
                 raise ConfigError(f"{name} is a URL, but must be a path on a file system. Download or mount the data.")
+
+
+def is_pretokenised(values: Mapping[str, Any]) -> bool:
+    """Whether the data holds ids, which may come from a tokenizer that the config does not name."""
+    sources = values.get("data.sources")
+    entries = [entry for entry in sources if isinstance(entry, dict)] if isinstance(sources, list) else []
+    return bool(values.get("data.bin_dtype")) or any(entry.get("bin_dtype") for entry in entries)
 
 
 def _absolute(path: str | None) -> str | None:

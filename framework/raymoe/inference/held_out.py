@@ -7,8 +7,8 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.data import Corpus, prepare_corpus
-from raymoe.run.derived_keys import lacks_tokenizer, tokenizer_of, with_index_types
-from raymoe.run.saved import SavedRun
+from raymoe.run.derived_keys import with_index_types
+from raymoe.run.saved import SavedRun, tokenizer_of
 
 PATHS = ("data.path", "data.validation")
 READING = ("data.field", "data.prompt_field", "data.response_field", "data.bin_dtype", "data.splits")  # of one source
@@ -36,7 +36,7 @@ def other_text(saved: SavedRun, config: Config, changes: Mapping[str, Any], path
     as_trained = ("data.packing", "data.isolate_documents", "data.too_long", *_TOKENISING)
     keys = {name: config.flat()[name] for name in as_trained} | dict.fromkeys(PATHS, path)
     data = DataConfig.from_flat(with_index_types(keys | {name: changes[name] for name in READING if name in changes}))
-    if not (lacks_tokenizer(config.data) and data.bin_dtype):
+    if not (config.data.lacks_tokenizer and data.bin_dtype):
         tokenizer_of(saved, config.data.tokenizer).save(scratch / "tokenizer")
         data = dataclasses.replace(data, tokenizer=str(scratch / "tokenizer"))
     inherited = [name for name in as_trained if name not in changes]

@@ -18,8 +18,7 @@ from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.held_out import PATHS, READING, other_path, other_text, own_text
 from raymoe.model.decoder import Decoder
 from raymoe.run.checkpoint import load_weights
-from raymoe.run.derived_keys import tokenizer_of
-from raymoe.run.saved import SavedRun, read_run
+from raymoe.run.saved import SavedRun, read_run, tokenizer_of
 from raymoe.train import passes
 
 ROUTER = "model.moe.router._target_"

@@ -1,4 +1,7 @@
-"""A run's folder: claims it, checks that it belongs to this config, and records the config. It needs no torch."""
+"""Opens a run for training: locks its folder, finds out whether it starts, resumes or forks, and records its config.
+
+This happens on the driver, before any worker starts, and needs no torch. The workers load the newest checkpoint.
+"""
 
 import dataclasses
 import secrets
@@ -14,8 +17,9 @@ from raymoe.data import Corpus, Stored, Tokenize, make_sampler
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import read_stored, write_stored
 from raymoe.pretrained.kept import KeptSource
+from raymoe.pretrained.shards import check_weights
 from raymoe.run import token_cache
-from raymoe.run.derived_keys import check_weights, derive_keys
+from raymoe.run.derived_keys import derive_keys
 from raymoe.run.fork import ForkPoint, find_fork_point
 from raymoe.run.history import History
 from raymoe.run.keys import (
@@ -33,17 +37,17 @@ from raymoe.run.saved import RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_ru
 from raymoe.run.store import CheckpointStore
 from raymoe.storage import StoragePath, node_scratch, reason
 
-__all__ = ["Run", "check_finished", "open_run", "rewind_keys"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """A run that is open for training. Each worker gets a copy. `SavedRun` is for those that only read."""
+
     config: Config  # with absolute paths, and resolved
     lock: RunLock
     scratch: Path  # on the driver: the run's folder, or a local one for a run in S3
     id: str
     corpus: Corpus  # as the driver reads it
-    finished: bool
+    finished: bool  # so nothing was written, and there is nothing to train
     changes: list[str]  # keys that differ from those that the run last had, or from a new fork's parent
     notices: list[str]
 
@@ -67,7 +71,7 @@ def open_run(config: Config, tokenize: Tokenize | None = None) -> Iterator[Run]:
         StoragePath(config.data.cache).check_reachable("data.cache")
     with locked(folder) as lock:
         try:
-            run = _claim(config.with_keys({"run.dir": str(folder)}), lock, tokenize)
+            run = _open(config.with_keys({"run.dir": str(folder)}), lock, tokenize)
         except OSError as error:
             raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
         yield run
@@ -92,97 +96,103 @@ def rewind_keys(run: Run, step: int) -> None:
         write_stored(run.dir / RECORD, "run", record | {"earlier": _earlier_keys(saved, step, saved.config)})
 
 
-def _claim(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
+def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     folder, store = lock.folder, CheckpointStore(lock.folder)
-    earlier = _earlier_run(config, folder)
-    labels, steps = store.infos(), store.steps()
-    begun = earlier if earlier and earlier.has_begun else None
-    whole = (each.step for each in reversed(labels) if each.step < config.train.steps or not store.damage(each.step))
-    reached = next(whole, 0)
+    saved = find_run(folder)
+    if saved is None:
+        _check_unused(folder, config)
+    infos, notices = store.infos(), []
+    # Workers check a checkpoint before they load it. None starts for a finished run, so its last one is checked here.
+    usable = (each.step for each in reversed(infos) if each.step < config.train.steps or not store.damage(each.step))
+    reached = next(usable, 0)
     finished = reached >= config.train.steps
     in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
     inherited = [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
-    config = resolve_auto(config, begun, reached)
-    if begun:
-        config = _resumable(config, begun)
-        check_finished(begun, reached, config)
-    forgotten = _steps_to_forget(begun) if begun and not steps else 0
-    fork = find_fork_point(config) if not (begun and steps) and config.run.fork_from else None
-    source, tokenizer = _source_and_tokenizer(config, begun if labels else None, fork)
-    corpus = _corpus(config, begun, fork, tokenize, tokenizer, inherited)
+
+    # Resume, fork or start. A run that has neither logged nor saved a step counts as new.
+    resumed = saved if saved and saved.has_begun else None
+    config = resolve_auto(config, resumed, reached)
+    if resumed:
+        config = _check_resumable(config, resumed)
+        check_finished(resumed, reached, config)
+        if not store.steps():
+            notices.append(_check_may_start_again(resumed))
+    fork = find_fork_point(config) if config.run.fork_from and not (resumed and store.steps()) else None
+    source, tokenizer = _source_and_tokenizer(config, resumed if infos else None, fork)
+    corpus = _corpus(config, resumed, fork, tokenize, tokenizer, inherited)
     config = fill_auto(config, corpus.resolved_keys())
-    run_id = earlier.id if earlier else secrets.token_hex(6)
+
+    # Nothing was refused, so the folder may now be written.
+    run_id = saved.id if saved else secrets.token_hex(6)
     if not finished:
         lock = lock.with_new_fencing_token()
-        record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(begun, reached, config)}
+        record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(resumed, reached, config)}
         _record(config, folder, record, source, tokenizer)
         token_cache.publish(corpus, token_cache.shared_cache(config))
-    before, notices = begun.config if begun else config, []
+    before = resumed.config if resumed else config
     if fork:
         fork.copy_into(store, corpus)
-        before, notices = dataclasses.replace(fork.parent.config_at(fork.step), run=config.run), fork.notices
-    if forgotten:
-        notices = [
-            f"There is no checkpoint, so the run starts again, and forgets its steps up to {forgotten}.",
-            *notices,
-        ]
-    changed = [text for name, text in changed_keys(before, config).items() if not (finished and decides_result(name))]
-    return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changed, notices)
+        before = dataclasses.replace(fork.parent.config_at(fork.step), run=config.run)
+        notices += fork.notices
+    changes = [text for name, text in changed_keys(before, config).items() if not (finished and decides_result(name))]
+    return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changes, notices)
 
 
-def _earlier_run(config: Config, folder: StoragePath) -> SavedRun | None:
-    if earlier := find_run(folder):
-        return earlier
+def _check_unused(folder: StoragePath, config: Config) -> None:
+    """A new run overwrites nothing of a sweep's or of another program's."""
     if (folder / SWEEP).exists():
         raise ConfigError(f"run.dir={folder} is a sweep. Add -m, or name the folder of one of its trials.")
     names = ["config.yaml", "metrics.jsonl", "checkpoints", SOURCE]
     names += [TOKENIZER] if _copies_tokenizer(config, folder) else []
     if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"run.dir={folder} is not a raymoe run, yet holds {taken[0]}. Use another run.dir.")
-    return None
 
 
-def _resumable(config: Config, begun: SavedRun) -> Config:
-    if config.run.fork_from is None:  # a fork need not name its parent again
-        config = dataclasses.replace(config, run=begun.config.run)
-    if fixed := [text for name, text in changed_keys(begun.config, config).items() if ROLES[name].is_fixed]:
+def _check_resumable(config: Config, resumed: SavedRun) -> Config:
+    """Returns the config with the run's parent, which a fork need not name again."""
+    if config.run.fork_from is None:
+        config = dataclasses.replace(config, run=resumed.config.run)
+    if fixed := [text for name, text in changed_keys(resumed.config, config).items() if ROLES[name].is_fixed]:
         raise ConfigError(
-            f"run.dir={begun.dir} holds a different run: this command changes {', '.join(fixed)}. Use another run.dir."
+            f"run.dir={resumed.dir} holds a different run: this command changes {', '.join(fixed)}."
+            " Use another run.dir."
         )
     return config
 
 
-def _steps_to_forget(begun: SavedRun) -> int:
-    """Of a run with no checkpoint. One that finished or passed two saves had some. Unless it diverged and set them
-    aside, they were removed on purpose."""
-    last, every = begun.records()[-1]["step"], begun.config.checkpoint.every
-    had_some = last > every and (last > 2 * every or last >= begun.config.train.steps)
-    if had_some and not CheckpointStore(begun.dir).none_healthy.exists():
+def _check_may_start_again(resumed: SavedRun) -> str:
+    """Returns the notice for a run that has metrics and no checkpoint.
+
+    One that finished or passed two saves had some. Unless it diverged and set them aside, they were removed on purpose.
+    """
+    last, every = resumed.records()[-1]["step"], resumed.config.checkpoint.every
+    had_some = last > every and (last > 2 * every or last >= resumed.config.train.steps)
+    if had_some and not CheckpointStore(resumed.dir).none_healthy.exists():
         raise ConfigError(
-            f"run.dir={begun.dir} has metrics up to step {last}, but its checkpoints are gone. Put them back, or use"
+            f"run.dir={resumed.dir} has metrics up to step {last}, but its checkpoints are gone. Put them back, or use"
             " another run.dir. To start again here, remove metrics.jsonl."
         )
-    return last
+    return f"There is no checkpoint, so the run starts again, and forgets its steps up to {last}."
 
 
 def _source_and_tokenizer(
     config: Config, resumed: SavedRun | None, fork: ForkPoint | None
 ) -> tuple[KeptSource | None, Tokenizer]:
     """From the run that the weights come from, so that only a start from published weights needs their source."""
-    data, holder = config.data, resumed or (fork.parent if fork else None)
-    if holder and data.tokenizer == holder.config.data.tokenizer:
-        tokenizer = holder.as_published(holder.tokenizer(data.special_tokens))
+    data, saved = config.data, resumed or (fork.parent if fork else None)
+    if saved and data.tokenizer == saved.config.data.tokenizer:
+        tokenizer = saved.as_published(saved.tokenizer(data.special_tokens))
     else:
         tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
-    if holder:
-        return holder.source(), tokenizer
+    if saved:
+        return saved.source(), tokenizer
     tensors = check_weights(config.model)
     return keep_source(config.model.init_from, tensors) if config.model.init_from else None, tokenizer
 
 
 def _corpus(
     config: Config,
-    begun: SavedRun | None,
+    resumed: SavedRun | None,
     fork: ForkPoint | None,
     tokenize: Tokenize | None,
     tokenizer: Tokenizer,
@@ -192,17 +202,17 @@ def _corpus(
         for split in ("train", "validation"):
             make_sampler(config, corpus, split)
 
-    runs = begun, fork.parent if fork else None
+    runs = resumed, fork.parent if fork else None
     stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)
     return token_cache.prepare(config, check, tokenize, stored, tokenizer, inherited, parent)
 
 
-def _earlier_keys(begun: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:
-    """As in a SavedRun, for one that goes on from the step that it `reached`. Later steps are trained again."""
-    if not (begun and reached):
+def _earlier_keys(resumed: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:
+    """`SavedRun.earlier`, for a run that goes on from the step that it `reached`. Later steps are trained again."""
+    if not (resumed and reached):
         return []
-    then = begun.config_at(reached)
-    old, before = then.flat(), [each for each in begun.earlier if each["step"] < reached]
+    then = resumed.config_at(reached)
+    old, before = then.flat(), [each for each in resumed.earlier if each["step"] < reached]
     changed = {name: old[name] for name in changed_results(then, config)}
     return [*before, {"step": reached, "keys": changed}] if changed else before
 

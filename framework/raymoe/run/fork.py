@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 
 from raymoe.config import Config, ConfigError
+from raymoe.config.keys import Role
 from raymoe.data import Corpus
 from raymoe.data.tokenizer import load_tokenizer
 from raymoe.migrations import read_index, write_stored
-from raymoe.run.derived_keys import is_pretokenised
-from raymoe.run.keys import incompatible_keys
+from raymoe.run.keys import ROLES, changed_keys
 from raymoe.run.saved import SavedRun, parse_fork_from, read_run
 from raymoe.run.store import INDEX, CheckpointInfo, CheckpointStore, checksum
 from raymoe.storage import reason
@@ -18,11 +18,14 @@ KEY = "run.fork_from"
 
 @dataclass(frozen=True)
 class ForkPoint:
+    """The checkpoint that a fork starts from."""
+
     parent: SavedRun
     step: int
     notices: list[str]
 
     def copy_into(self, store: CheckpointStore, corpus: Corpus) -> None:
+        """Commits a copy as the fork's first checkpoint. `corpus` is the fork's."""
         source = CheckpointStore(self.parent.dir)
         for step in store.steps():  # a copy that was cut short
             store.remove(step)
@@ -32,14 +35,14 @@ class ForkPoint:
                 (source.folder(self.step) / name).copy_to(store.folder(self.step) / name)
             write_stored(index := store.folder(self.step) / INDEX, "index", read_index(index))
             progress = manifest["progress"] | {"skipped_in_a_row": 0}
-            if not _tokens(corpus) & _tokens(self.parent.corpus_handle()):  # so that it meets each new row once first
-                progress["position"] = 0
+            if not _token_digests(corpus) & _token_digests(self.parent.corpus_handle()):
+                progress["position"] = 0  # so that it meets each new row once first
             store.commit(CheckpointInfo(self.step), progress, manifest["files"] | {INDEX: checksum(index)})
         except (OSError, ValueError) as error:
             raise ConfigError(f"Could not copy {source.folder(self.step)} to {store.root}: {reason(error)}.") from error
 
 
-def _tokens(corpus: Corpus) -> set[str]:
+def _token_digests(corpus: Corpus) -> set[str]:
     return {part.manifest.tokens_digest for part in corpus.parts}
 
 
@@ -49,7 +52,7 @@ def find_fork_point(config: Config) -> ForkPoint:
     if str(folder) == config.run.dir:
         raise ConfigError(f"{KEY}={config.run.fork_from} is in run.dir itself. Give the fork a run.dir of its own.")
     parent, store = read_run(folder, KEY), CheckpointStore(folder)
-    _check_fit(parent, config)
+    _check_compatible(parent, config)
     newest = parent.step("last" if named is None else named)
     faults = []
     for step in [newest] if named is not None else [step for step in store.steps() if step <= newest]:
@@ -65,15 +68,29 @@ def find_fork_point(config: Config) -> ForkPoint:
     raise ConfigError(f"{KEY}: {faults[0]}")
 
 
-def _check_fit(parent: SavedRun, config: Config) -> None:
-    barred, old = incompatible_keys(parent.config, config), parent.config.flat()
-    unknown = any(each.data.tokenizer is None and is_pretokenised(each.flat()) for each in (parent.config, config))
+def incompatible_keys(parent: Config, fork: Config) -> list[str]:
+    """The keys by which the parent's weights would not fit the fork, or would compute something else in it."""
+    old, new = parent.model, fork.model
+    harmless = {
+        "model.kv_heads": old.key_value_heads == new.key_value_heads,
+        "model.head_dim": old.head_width == new.head_width,
+        "model.dense_hidden": not old.dense_layers or old.mlp_hidden == new.mlp_hidden,
+        "model.rope_theta": new.seq_len > old.seq_len,
+        "model.depth.skip": bool(old.depth.skip and new.depth.skip),
+        "model.moe.bias_rate": new.moe.bias_rate > 0,  # a new bias starts at zero, but a learned one cannot be dropped
+    }
+    return [name for name in changed_keys(parent, fork) if ROLES[name] is Role.WEIGHTS and not harmless.get(name)]
+
+
+def _check_compatible(parent: SavedRun, config: Config) -> None:
+    differing, old = incompatible_keys(parent.config, config), parent.config.flat()
+    unknown = parent.config.data.lacks_tokenizer or config.data.lacks_tokenizer
     same = config.data.tokenizer == parent.config.data.tokenizer  # so the fork takes the parent's copy
     if not (unknown or same) and parent.tokenizer().digest != load_tokenizer(config.data.tokenizer).digest:
-        barred.append("data.tokenizer")
-    if barred:
+        differing.append("data.tokenizer")
+    if differing:
         needed = " ".join(
-            f"{name}={old[name] if isinstance(old[name], str) else json.dumps(old[name])}" for name in barred
+            f"{name}={old[name] if isinstance(old[name], str) else json.dumps(old[name])}" for name in differing
         )
         raise ConfigError(
             f"{KEY}={config.run.fork_from} is another model. These keys cannot differ from the parent's,"

@@ -1,4 +1,4 @@
-"""How the workers agree about files: on a gloo group of its own, which a thread can use while training goes on."""
+"""A gloo process group for file work, apart from training's, so that a thread can save while training goes on."""
 
 import threading
 from collections.abc import Callable

@@ -61,6 +61,7 @@ def find_default_folder(
 
 
 def folder_of(config: Config) -> StoragePath:
+    """`run.dir`, or else the folder in `runs/` that is named after the keys."""
     if config.run.dir:
         return StoragePath(config.run.dir)
     values = config.flat()
@@ -74,17 +75,16 @@ def folder_of(config: Config) -> StoragePath:
     return find_default_folder(values, lambda name: StoragePath("runs") / name, stored)
 
 
-def resolve_auto(config: Config, begun: SavedRun | None, reached: int = 0) -> Config:
+def resolve_auto(config: Config, resumed: SavedRun | None, reached: int = 0) -> Config:
     """`auto` takes the value that the run had when it `reached` its newest checkpoint, a parent's next, and today's
     rule last. The data's own keys may stay open until it is read."""
-    if begun:
-        return fill_auto(config, begun.config_at(reached).flat())
+    if resumed:
+        return fill_auto(config, resumed.config_at(reached).flat())
     if config.run.fork_from:
         folder, named = parse_fork_from(config.run.fork_from)
         parent = read_run(folder, "run.fork_from")
-        config = fill_auto(
-            config, _inherited(parent.config_at(parent.step("last" if named is None else named)), config)
-        )
+        step = parent.step("last" if named is None else named)
+        config = fill_auto(config, _inherited(parent.config_at(step), config))
     if config.model.init_from and config.model.moe.balance_weight == AUTO:
         weight = read_config(Source(config.model.init_from)).balance_weight
         config = fill_auto(config, {} if weight is None else {BALANCE: weight})
@@ -97,8 +97,8 @@ def preview(config: Config) -> Config:
         folder = folder_of(config)
         folder.check_reachable("run.dir")
         saved = find_run(folder)
-        begun = saved if saved and saved.has_begun else None
-        return resolve_auto(config, begun, begun.reached if begun else 0)
+        resumed = saved if saved and saved.has_begun else None
+        return resolve_auto(config, resumed, resumed.reached if resumed else 0)
     return config
 
 
@@ -121,7 +121,7 @@ def fill_auto(config: Config, given: Mapping[str, Any]) -> Config:
 
 
 def changed_keys(before: Config, after: Config) -> dict[str, str]:
-    """By key, in words. A folder may move, so `run.dir` is not among them."""
+    """Each key that differs, with a phrase for messages. A folder may move, so `run.dir` is not among them."""
     old = before.flat()
     return {
         name: f"{name} from {old[name]} to {value}"
@@ -141,17 +141,3 @@ def changed_results(before: Config, after: Config) -> dict[str, str]:
 
 def decides_result(name: str) -> bool:
     return name not in ROLES or ROLES[name].decides_result  # an unknown key is refused later
-
-
-def incompatible_keys(parent: Config, fork: Config) -> list[str]:
-    """The keys by which the parent's weights would not fit the fork, or would compute something else in it."""
-    old, new = parent.model, fork.model
-    harmless = {
-        "model.kv_heads": old.key_value_heads == new.key_value_heads,
-        "model.head_dim": old.head_width == new.head_width,
-        "model.dense_hidden": not old.dense_layers or old.mlp_hidden == new.mlp_hidden,
-        "model.rope_theta": new.seq_len > old.seq_len,
-        "model.depth.skip": bool(old.depth.skip and new.depth.skip),
-        "model.moe.bias_rate": new.moe.bias_rate > 0,  # a new bias starts at zero, but a learned one cannot be dropped
-    }
-    return [name for name in changed_keys(parent, fork) if ROLES[name] is Role.WEIGHTS and not harmless.get(name)]

@@ -1,4 +1,8 @@
-"""Keeps a second command out of a folder: by `flock` on a file system, and by a lease that is renewed in S3."""
+"""Keeps all writers but one out of a run's folder.
+
+A command takes the lock: `flock` on a disk, and in S3 a lease that it keeps renewing. Each group of workers that it
+starts then gets a higher fencing token, and checks before a write that no later one was given out.
+"""
 
 import os
 import secrets
@@ -15,7 +19,7 @@ from raymoe.config import ConfigError, TrainingError
 from raymoe.migrations import read_stored, write_stored
 from raymoe.storage import StoragePath, lock_folder, reason
 
-LEASE, TURN = "lease.json", "turn.json"
+LEASE, FENCE = "lease.json", "turn.json"
 RENEW_S = 2.0
 EXPIRE_S = 10.0  # as watched by whoever wants the lease, so no two clocks have to agree
 CONTEST_S = 0.3
@@ -26,35 +30,38 @@ class RunLock:
     """The right to write a folder. Workers get a copy."""
 
     folder: StoragePath
-    owner: str = field(default_factory=lambda: secrets.token_hex(8))  # of the command
-    fencing_token: int | None = None  # of the group of workers that has this copy
+    owner: str = field(default_factory=lambda: secrets.token_hex(8))  # the command's id, which the files call `token`
+    fencing_token: int | None = None  # of the workers that have this copy. The file calls it `turn`
 
     def with_new_fencing_token(self) -> "RunLock":
         """For a new group of workers. One that was given up for lost may wake, and must then write nothing."""
         try:
-            newest = _read_turn(self.folder)
+            owner, newest = _read_fence(self.folder)
             if self.fencing_token:
-                self._check_owner(newest)
-            write_stored(self.folder / TURN, "turn", {"turn": (turn := newest.get("turn", 0) + 1), "token": self.owner})
+                self._check_owner(owner, newest)
+            write_stored(self.folder / FENCE, "turn", {"turn": newest + 1, "token": self.owner})
         except OSError as error:
-            raise TrainingError(f"Could not write {self.folder / TURN}: {reason(error)}.") from error
-        return replace(self, fencing_token=turn)
+            raise TrainingError(f"Could not write {self.folder / FENCE}: {reason(error)}.") from error
+        return replace(self, fencing_token=newest + 1)
 
     def check(self) -> None:
-        """A lock stays with a folder that is moved, and a driver that was frozen or cut off can lose its lease."""
+        """Raises TrainingError if the right to write is gone.
+
+        An `flock` stays with a folder that is moved, and a driver that was frozen or cut off can lose its lease.
+        """
         if self.fencing_token:
-            newest = _read_turn(self.folder)
-            self._check_owner(newest)
-            if newest["turn"] > self.fencing_token:
+            owner, newest = _read_fence(self.folder)
+            self._check_owner(owner, newest)
+            if newest > self.fencing_token:
                 raise TrainingError(f"Newer workers have taken over run.dir={self.folder}, so these stop.")
         reads = (_read_lease(self.folder) or {} for _ in range(2))  # one may collide with a renewal
         if self.folder.remote and not any(lease.get("token") == self.owner for lease in reads):
             raise TrainingError(f"Another command has taken over run.dir={self.folder}, so this one stops.")
 
-    def _check_owner(self, newest: dict[str, Any]) -> None:
+    def _check_owner(self, owner: str | None, newest: int) -> None:
         if not newest:
-            raise TrainingError(f"run.dir={self.folder} or its {TURN} was removed or moved, so this run stops.")
-        if newest["token"] != self.owner:
+            raise TrainingError(f"run.dir={self.folder} or its {FENCE} was removed or moved, so this run stops.")
+        if owner != self.owner:
             raise TrainingError(
                 f"Another command has taken over run.dir={self.folder}, or has begun there after the folder was"
                 " removed or moved, so this one stops."
@@ -68,7 +75,7 @@ def locked(folder: StoragePath) -> Iterator[RunLock]:
         with _leased(folder) as lock:
             yield lock
     else:
-        with lock_folder(Path(folder), "run.dir", refusal=str(_in_use(folder, ""))):
+        with lock_folder(Path(folder), "run.dir", refusal=str(_in_use(folder))):
             yield RunLock(folder)
 
 
@@ -76,15 +83,15 @@ def locked(folder: StoragePath) -> Iterator[RunLock]:
 def _leased(folder: StoragePath) -> Iterator[RunLock]:
     lock, ending = RunLock(folder), threading.Event()
     lease = {"token": lock.owner, "host": socket.gethostname(), "pid": os.getpid()}
-    # The beat has a fixed width, since a reader asks for the file's size first and for its bytes later.
+    # The heartbeat has a fixed width, since a reader asks for the file's size first and for its bytes later.
     lease |= {"pid_space": _pid_space(), "beat": secrets.token_hex(8)}
     try:
-        _outwait(folder)
+        _wait_for_lease(folder)
         write_stored(folder / LEASE, "lease", lease)
         time.sleep(CONTEST_S)  # of two commands that start together, the one that wrote last goes on
         lock.check()
     except TrainingError:
-        raise _in_use(folder, "") from None
+        raise _in_use(folder) from None
     except OSError as error:
         raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
 
@@ -107,7 +114,7 @@ def _leased(folder: StoragePath) -> Iterator[RunLock]:
             (folder / LEASE).remove()
 
 
-def _outwait(folder: StoragePath) -> None:
+def _wait_for_lease(folder: StoragePath) -> None:
     """Returns once the lease is free, or its holder is dead or silent."""
     seen, deadline = _read_lease(folder), time.monotonic() + EXPIRE_S
     while seen is not None and not _is_dead(seen) and time.monotonic() < deadline:
@@ -128,13 +135,13 @@ def _read_lease(folder: StoragePath) -> dict[str, Any] | None:
         return {}
 
 
-def _read_turn(folder: StoragePath) -> dict[str, Any]:
-    """Empty if there is none."""
+def _read_fence(folder: StoragePath) -> tuple[str | None, int]:
+    """The command that gave out the newest fencing token, and that token, which is 0 if there is none."""
     try:
-        content = read_stored(folder / TURN, "turn")
-        return {"turn": int(content["turn"]), "token": content["token"]}
+        content = read_stored(folder / FENCE, "turn")
+        return content["token"], int(content["turn"])
     except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
-        return {}
+        return None, 0
 
 
 def _is_dead(lease: dict[str, Any]) -> bool:
@@ -154,5 +161,5 @@ def _pid_space() -> str | None:
     return None
 
 
-def _in_use(folder: StoragePath, holder: str) -> ConfigError:
+def _in_use(folder: StoragePath, holder: str = "") -> ConfigError:
     return ConfigError(f"run.dir={folder} is in use by another run{holder}. Wait for it, or use another.")

@@ -26,6 +26,8 @@ RECORD, SOURCE, TOKENIZER, SWEEP = "run.json", "source.json", "tokenizer", "swee
 
 @dataclass(frozen=True)
 class SavedRun:
+    """A run as its folder describes it."""
+
     config: Config  # as last trained, with run.dir where the folder is now
     dir: StoragePath
     id: str
@@ -41,13 +43,14 @@ class SavedRun:
 
     @property
     def has_begun(self) -> bool:
+        """Whether it has logged or saved a step."""
         store = CheckpointStore(self.dir)
         return any(map(store.is_committed, store.steps())) or not History(self.dir).is_empty()
 
     @property
     def reached(self) -> int:
         """The step of the newest checkpoint, or 0."""
-        return max((label.step for label in CheckpointStore(self.dir).infos()), default=0)
+        return max((info.step for info in CheckpointStore(self.dir).infos()), default=0)
 
     def records(self) -> list[dict[str, Any]]:
         return History(self.dir).records()
@@ -62,13 +65,13 @@ class SavedRun:
 
     def step(self, which: str | int = "last") -> int:
         """The step of a committed checkpoint: `last`, `best` or a number."""
-        labels = CheckpointStore(self.dir).infos()
-        steps = [label.step for label in labels]
+        infos = CheckpointStore(self.dir).infos()
+        steps = [info.step for info in infos]
         if not steps:
             raise ConfigError(f"{self.dir} has no checkpoint yet.")
         if which == "last":
             return steps[-1]
-        if which == "best" and (lowest := best(labels)):
+        if which == "best" and (lowest := best(infos)):
             return lowest.step
         if isinstance(which, int) and which in steps:
             return which
@@ -121,6 +124,24 @@ class SavedRun:
     def corpus_handle(self) -> Corpus:
         """Describes the corpus, and touches no file."""
         return Corpus.from_record(self.corpus_record, Path())
+
+
+def tokenizer_of(saved: SavedRun, named: str | None, special_tokens: bool | None = None) -> Tokenizer:
+    """A run's own, or the one that is `named` for a run on ids, which are not taken for bytes."""
+    data, vocab = saved.config.data, saved.config.model.vocab
+    if not data.lacks_tokenizer:
+        if named not in (None, data.tokenizer):
+            raise ConfigError(f"data.tokenizer={named}, but run.dir={saved.dir} has its own. Leave the key out.")
+        return saved.tokenizer(special_tokens)
+    if named is None:
+        raise ConfigError(
+            f"run.dir={saved.dir} read .bin ids, and has no tokenizer. Set data.tokenizer to the folder or id of the"
+            " one that made them, or to bytes."
+        )
+    specials = data.special_tokens if special_tokens is None else special_tokens
+    if (tokenizer := load_tokenizer(named, specials)).vocab > vocab:
+        raise ConfigError(f"data.tokenizer={named} has {tokenizer.vocab:,} ids, but the model has only {vocab:,}.")
+    return tokenizer
 
 
 def keep_source(name: str, tensors: Iterable[str] | None = None) -> KeptSource:

@@ -1,6 +1,6 @@
-"""The checkpoints of a run as folders: naming, committing, checking and pruning them. It needs no torch.
+"""The checkpoint store: a run's checkpoints as folders, which it names, commits, checks and prunes.
 
-An object store has no rename, so the manifest is the commit: it is written last, and removed first.
+S3 has no rename, so the manifest is the commit marker: it is written last, and removed first. This needs no torch.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ TORCH_INDEX = ".metadata"  # for `dcp.load`. It is a pickle of torch's private c
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointInfo:
-    """What decides whether a checkpoint stays."""
+    """What decides whether a checkpoint stays. The manifest holds it as `label`."""
 
     step: int
     scheduled: bool = True  # false if it was saved only for being the best so far
@@ -31,21 +31,21 @@ class CheckpointInfo:
     healthy: int = 0  # the newest checkpoint whose weights are known to train. A run that diverges goes back to it
 
 
-def best(labels: Iterable[CheckpointInfo]) -> CheckpointInfo | None:
+def best(infos: Iterable[CheckpointInfo]) -> CheckpointInfo | None:
     """The first with the lowest loss, of those that were measured on the same rows as the newest."""
-    measured = sorted((label for label in labels if label.val_loss is not None), key=lambda label: label.step)
-    rivals = [label for label in measured if label.val_sequences == measured[-1].val_sequences]
-    return min(rivals, key=lambda label: label.val_loss or 0.0, default=None)
+    measured = sorted((info for info in infos if info.val_loss is not None), key=lambda info: info.step)
+    rivals = [info for info in measured if info.val_sequences == measured[-1].val_sequences]
+    return min(rivals, key=lambda info: info.val_loss or 0.0, default=None)
 
 
-def to_keep(labels: list[CheckpointInfo], config: CheckpointConfig) -> list[CheckpointInfo]:
-    """Of labels in the order of their steps."""
-    scheduled = [label for label in labels if label.scheduled]
-    kept = {*scheduled[-(config.resolved().keep or 0) :], labels[-1]}
+def to_keep(infos: list[CheckpointInfo], config: CheckpointConfig) -> list[CheckpointInfo]:
+    """The retention policy: the newest `keep`, the best and the healthy one. `infos` are oldest first."""
+    scheduled = [info for info in infos if info.scheduled]
+    kept = {*scheduled[-(config.resolved().keep or 0) :], infos[-1]}
     if config.keep_best:
-        measures = {label.val_sequences for label in labels}
-        kept.update(filter(None, (best(each for each in labels if each.val_sequences == rows) for rows in measures)))
-    return [label for label in labels if label in kept or label.step == labels[-1].healthy]
+        measures = {info.val_sequences for info in infos}
+        kept.update(filter(None, (best(each for each in infos if each.val_sequences == rows) for rows in measures)))
+    return [info for info in infos if info in kept or info.step == infos[-1].healthy]
 
 
 def checksum(file: StoragePath) -> int:
@@ -57,6 +57,8 @@ def checksum(file: StoragePath) -> int:
 
 
 class CheckpointStore:
+    """`checkpoints/` and `set-aside/` in a run's folder. It knows files, and nothing of the tensors in them."""
+
     def __init__(self, run_dir: StoragePath | Path) -> None:
         self.root = StoragePath(run_dir) / "checkpoints"
         self.aside = StoragePath(run_dir) / "set-aside"
@@ -83,12 +85,12 @@ class CheckpointStore:
 
     def infos(self) -> list[CheckpointInfo]:
         """Of the checkpoints whose manifest is whole, oldest first. Refuses a newer format."""
-        labels = []
+        infos = []
         for step in reversed(self.steps()):
             if self.damage(step, slice(0)) is None:
                 with suppress(FileNotFoundError):  # a live run has just pruned it
-                    labels.append(CheckpointInfo(step, **self.manifest(step)["label"]))
-        return labels
+                    infos.append(CheckpointInfo(step, **self.manifest(step)["label"]))
+        return infos
 
     def damage(self, step: int, share: slice = slice(None)) -> str | None:
         """What is wrong with a checkpoint, if anything. Workers can each check a `share` of its files."""
@@ -107,12 +109,12 @@ class CheckpointStore:
             raise ConfigError(f"Cannot read the checkpoint {self.folder(step)}: {reason(error)}.") from error
         return None
 
-    def commit(self, label: CheckpointInfo, progress: dict[str, int], files: dict[str, int]) -> None:
+    def commit(self, info: CheckpointInfo, progress: dict[str, int], files: dict[str, int]) -> None:
         """Makes a checkpoint of the files in its folder, given with their checksums."""
-        folder = self.folder(label.step)
+        folder = self.folder(info.step)
         if missing := files.keys() - {file.name for file in folder.children()}:
             raise FileNotFoundError(f"{min(missing)} went to a disk that the first worker does not see")
-        described = {name: value for name, value in vars(label).items() if name != "step"}
+        described = {name: value for name, value in vars(info).items() if name != "step"}
         write_stored(folder / MANIFEST, "checkpoint", {"progress": progress, "label": described, "files": files})
 
     def remove(self, step: int) -> None:

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from raymoe.run.derived_keys import lacks_tokenizer
 from raymoe_launch.report.markup import Markup, percent, printable, section, tag
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ OPEN_EXPERTS = 64  # further layers start folded
 def preferences(trained: "TrainedModel", tokens: int) -> Markup:
     from raymoe.inference.preferences import count_requests, favourites, token_text
 
-    moe, tokenizer = trained.config.model.moe, None if lacks_tokenizer(trained.config.data) else trained.tokenizer()
+    moe, tokenizer = trained.config.model.moe, None if trained.config.data.lacks_tokenizer else trained.tokenizer()
     requests = count_requests(trained, tokens)
     shown = min(moe.experts, MOST_EXPERTS // len(requests.counts))
     each = min(TOKENS_EACH, MOST_TOKENS // (shown * len(requests.counts)))
