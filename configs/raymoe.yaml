@@ -1,6 +1,5 @@
-# `schema` is raymoe.config.Config, which holds every key's default. A preset changes a few of them.
+# raymoe.config.Config holds every key's default. A preset changes a few of them.
 defaults:
-  - schema
   - _self_
   - model: tiny
   - router: softmax

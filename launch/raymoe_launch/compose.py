@@ -1,43 +1,60 @@
-"""Builds a Config from presets and overrides with Hydra, and words Hydra's errors for a user."""
+"""Builds a Config from presets, a user's files and KEY=VALUE. Hydra composes the files."""
 
-import dataclasses
-import functools
-import importlib.resources
-import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import contextlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString, RangeSweep, Sweep
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException, ValidationError
+from omegaconf import MISSING, DictConfig, OmegaConf
 
 from raymoe.config import Config, ConfigError, DataConfig
-from raymoe.config.keys import AUTO, Section, unknown_key, value_types
+from raymoe.config.keys import AUTO, unknown_key
+from raymoe.config.overrides import assign, holder, is_text, keys_in, parse_values, split, typed
+from raymoe.config.presets import presets_folder
 from raymoe.config.run import FINETUNE
 from raymoe.run.derived_keys import derive_keys
-from raymoe_launch.overrides import KEYS, SECTIONS, checked, require_optuna, typed
-from raymoe_launch.yaml_files import read_by_us, read_yaml
+from raymoe_launch.yaml_files import KEYS, YamlFolder, find_presets, read_yaml, users_mistakes
 
-PLAIN = "own"  # the primary config for a file with no defaults list
-PRESETS = Path(str(importlib.resources.files("raymoe_configs")))
+PRESETS = presets_folder()
+ONE_FOR_A_SWEEP = ("run.dir", "cluster.address")
+NO_STORAGE = (
+    "Leave hydra.sweeper.storage out: the sweep's folder keeps the study. Run the same command again to go on, with a"
+    " larger hydra.sweeper.n_trials for more trials."
+)
+_FUNCTION = r"(choice|glob|range|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)"  # of Hydra's grammar
 
 
-def compose(overrides: Sequence[str], folder: Path | None = None, name: str | None = None) -> Config:
+class Override(NamedTuple):
+    """One KEY=VALUE. In a sweep, `value` may be a tuple of several, or one of Hydra's ranges."""
+
+    name: str
+    value: Any
+    for_hydra: str | None = None  # for a preset or a key of the sweeper: all that comes before the value
+
+    @property
+    def is_swept(self) -> bool:
+        return isinstance(self.value, tuple | Sweep)
+
+
+def compose(arguments: Sequence[str], folder: Path | None = None, name: str | None = None) -> Config:
     """`folder` holds a user's own groups, and `name` is a file in it to start from. `${...}` is resolved here, once."""
     composer = Composer(folder, name)
-    return composer.config(composer.load_one_run(overrides))
+    return composer.config(composer.read_one_run(arguments))
 
 
-def resolve(overrides: Sequence[str], folder: Path | None = None, name: str | None = None) -> dict[str, Any]:
+def resolve(arguments: Sequence[str], folder: Path | None = None, name: str | None = None) -> dict[str, Any]:
     """The flat values that `compose` starts from, before any file that they name is read or any value is checked."""
     composer = Composer(folder, name)
-    return flat_values(composer.load_one_run(overrides))
+    return composer.values(composer.read_one_run(arguments))
 
 
 class Composer:
@@ -48,152 +65,149 @@ class Composer:
             folder, name = Path(name).parent, Path(name).name
         if folder and not folder.is_dir():
             raise ConfigError(f"The config folder {folder} does not exist.")
-        self.presets = find_presets(PRESETS, *([folder] if folder else []))
-        self._folder = (folder or PRESETS).resolve()
-        ConfigStore.instance().store("schema", _schema(Config))
-        ConfigStore.instance().store("ours", {"defaults": ["raymoe", "_self_"]})
+        self._folders = [folder.resolve(), PRESETS] if folder else [PRESETS]
+        self._presets = find_presets(*reversed(self._folders))
         with users_mistakes():
-            self._primary, self._in_file = _primary(folder, name) if folder and name else ("ours", {})
+            content = _read_config(folder, name) if folder and name else {}
+        self._in_file: dict[str, Any] = {}
+        self._is_plain = "defaults" not in content  # such a file, as a run's own, is laid over the presets
+        self._primary = content
+        if self._is_plain:
+            self._primary = {"defaults": ["raymoe", "_self_"], **_nested(_of_hydra(content))}
+            self._in_file = _flat({key: value for key, value in content.items() if key not in _of_hydra(content)})
+        self._trees: dict[tuple[str, ...], DictConfig] = {}  # composing is slow, and a sweep's trials share presets
+        self._cache = OmegaConf.create()  # ${now:...} is one moment for a whole sweep
 
-    def load(self, overrides: Sequence[str]) -> DictConfig:
-        """The unresolved tree, with Hydra's own keys, for overrides that are in Hydra's grammar."""
-        with (
-            users_mistakes(self.presets),
-            read_by_us(),
-            hydra.initialize_config_dir(str(self._folder), "launch", "1.3"),
-        ):
-            if self._primary == PLAIN:
-                _store_plain(self._from_file(overrides))
-            return hydra.compose(self._primary, ["hydra.searchpath=[pkg://raymoe_configs]", *overrides], True)
+    def read_one_run(self, arguments: Sequence[str]) -> list[Override]:
+        overrides = [self.read(argument) for argument in arguments]
+        if self.tree(overrides).hydra.mode == RunMode.MULTIRUN:
+            raise ConfigError("This config describes a sweep (hydra.mode=MULTIRUN). Start it with `launch train -m`.")
+        return overrides
 
-    def _from_file(self, overrides: Sequence[str]) -> dict[str, Any]:
-        """The file's keys. A preset that the command line chooses wins over those of a file with no defaults list."""
+    def read(self, argument: str, sweeping: bool = False) -> Override:
+        """With `sweeping`, a comma in the value of a text key separates values."""
+        if argument.lstrip("+").startswith("hydra.sweeper.storage="):  # its URL may hold a password
+            raise ConfigError(NO_STORAGE)
+        if "=" not in argument and argument.lower().endswith((".yaml", ".yml")) and "://" not in argument:
+            raise ConfigError(f"A file goes after --config-name, as in --config-name {argument}.")
+        name, text = split(argument)
+        left = argument.partition("=")[0]
+        if name.startswith(("hydra.", "hydra/")):
+            _check_hydras_own(name, argument, sweeping)
+            return Override(name, text, left)
+        if name in self._presets and not text.startswith("{"):
+            override = Override(name, self._chosen_presets(name, text), left)
+        elif holder(name, KEYS) or keys_in(name, KEYS):
+            override = Override(name, _value(name, text, sweeping and name not in ONE_FOR_A_SWEEP))
+        else:
+            raise unknown_key(name, [*KEYS, *self._presets])
+        if override.is_swept and not sweeping:
+            raise ConfigError(f"{argument} gives several values, and only `launch train -m` sweeps over them.")
+        return override
+
+    def tree(self, overrides: Sequence[Override]) -> DictConfig:
+        """What Hydra composes of the files, with its own keys. Our keys' overrides are not in it."""
+        lines = tuple(
+            f"{left}={QuotedString(value, Quote.single).with_quotes() if name in self._presets else value}"
+            for name, value, left in overrides
+            if left
+        )
+        if lines not in self._trees:
+            folders = ",".join(f"{YamlFolder.scheme()}://{quote(bytes(each), safe='')}" for each in self._folders)
+            Plugins.instance().register(YamlFolder)
+            with users_mistakes(), hydra.initialize(None, "launch", version_base="1.3"):
+                ConfigStore.instance().store("raymoe_primary", self._primary)
+                searched = f"hydra.searchpath=[{folders.replace('~', '%7E')}]"
+                self._trees[lines] = hydra.compose("raymoe_primary", [searched, *lines], return_hydra_config=True)
+        return self._trees[lines]
+
+    def written(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        """Every key's value, with `${...}` still in it."""
+        composed = _without_hydra(self.tree(overrides))
+        _refuse_dots(composed)
+        for group in composed.keys() & self._presets.keys():
+            if not keys_in(group, KEYS):
+                raise ConfigError(
+                    f"{group} is not a section, so a preset in {group}/ must start with `# @package _global_`."
+                )
+        values = {name: field.default for name, field in KEYS.items()} | _flat(composed)
+        return _with(values, [*self._from_file(overrides).items(), *_of_keys(overrides)])
+
+    def values(self, overrides: Sequence[Override], complete: bool = True) -> dict[str, Any]:
+        """Resolved, and not yet checked. With `complete`, none may be OmegaConf's `???`."""
+        values = self.written(overrides)
+        if not complete:
+            values |= {name: KEYS[name].default for name, value in values.items() if value == MISSING}
+        usual = Config.auto_keys() | (FINETUNE if values["model.init_from"] else {})
+        auto = {name: value for name, value in usual.items() if values[name] == AUTO}  # so ${optim.lr} gives a rate
+        with users_mistakes():
+            runtime = self.tree(overrides).hydra.runtime
+            of_hydra = {"hydra.runtime.choices": dict(runtime.choices), "hydra.runtime.cwd": runtime.cwd}
+            tree = OmegaConf.create(_nested(values | auto | of_hydra))
+            OmegaConf.copy_cache(self._cache, tree)
+            resolved = _flat(_without_hydra(tree, resolve=True, throw_on_missing=complete))
+            OmegaConf.copy_cache(tree, self._cache)
+        return {name: AUTO if name in auto else typed(name, value, KEYS) for name, value in resolved.items()}
+
+    def config(self, overrides: Sequence[Override]) -> Config:
+        chosen = _flat({name: value for name, value in _of_keys(overrides) if name in KEYS or keys_in(name, KEYS)})
+        if not self._is_plain:
+            chosen |= _flat({key: value for key, value in self._primary.items() if key not in ("defaults", "hydra")})
+        return Config.from_flat(derive_keys(self.values(overrides), {*chosen, *self._from_file(overrides)}))
+
+    def _chosen_presets(self, group: str, text: str) -> str | tuple[str, ...]:
+        known = self._presets[group]
+        value = text if text in known else _value(group, text, several=True)
+        if isinstance(value, Glob):
+            value = tuple(value.filter(list(known)) or [text])
+        names = tuple(map(str, value if isinstance(value, tuple) else [value]))
+        for name in names:
+            if name not in known:
+                raise ConfigError(f"Unknown preset {group}={name}. The presets are: {', '.join(known)}.")
+            if known[name].suffix != ".yaml":
+                raise ConfigError(f"Hydra needs the name of the preset {known[name]} to end in .yaml. Rename it.")
+        return names if isinstance(value, tuple) else names[0]
+
+    def _from_file(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        """The keys of a file with no defaults list, less those that a preset on the command line takes over."""
         overruled: set[str] = set()
         is_saved = len(self._in_file) > len(KEYS) / 2  # so its keys were resolved, and not each of them chosen
-        for group, _, choice in (line.lstrip("+").partition("=") for line in overrides if self._primary == PLAIN):
+        for name, value, for_hydra in overrides if self._in_file else ():
             if is_saved:
-                overruled |= _decided_anew(group, self._in_file)
-            if (name := choice.strip("'\"")) in (presets := self.presets.get(group, {})):
-                overruled |= _preset_values(presets, group, name).keys()
+                overruled |= _decided_anew(name, self._in_file)
+            if for_hydra and name in self._presets:
+                overruled |= _preset_values(self._presets[name], name, value).keys()
                 if is_saved:
-                    overruled |= _replaced(presets, group, name, self._in_file)
+                    overruled |= _replaced(self._presets[name], name, value, self._in_file)
         return {key: value for key, value in self._in_file.items() if key not in overruled}
 
-    def load_one_run(self, as_typed: Sequence[str]) -> DictConfig:
-        tree = self.load([checked(override, self.presets) for override in as_typed])
-        if tree.hydra.mode == RunMode.MULTIRUN:
-            raise ConfigError("This config describes a sweep (hydra.mode=MULTIRUN). Start it with `launch train -m`.")
-        return tree
 
-    def config(self, tree: DictConfig) -> Config:
-        lines: Any = OmegaConf.to_container(tree.hydra.overrides.task)  # unresolved
-        named = {line.partition("=")[0].lstrip("+") for line in lines}
-        return Config.from_flat(derive_keys(flat_values(tree), named | self._from_file(lines).keys()))
-
-
-def flat_values(tree: DictConfig, complete: bool = True) -> dict[str, Any]:
-    """Our keys' values, resolved and not yet checked. With `complete`, none may be Hydra's `???`."""
-    with users_mistakes(), _auto_as_numbers(tree) as still_auto:
-        nested = {
-            name: OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=complete)
-            if isinstance(tree[name], DictConfig)
-            else tree[name]
-            for name in tree
-            if name != "hydra" and (complete or not OmegaConf.is_missing(tree, name))
-        }
-    return {key: typed(key, value) for key, value in _flatten(nested)} | dict.fromkeys(still_auto, AUTO)
-
-
-@contextmanager
-def _auto_as_numbers(tree: DictConfig) -> Iterator[list[str]]:
-    """So that `${optim.lr}` gives a rate, and not the word. Yields the keys that were `auto`."""
-    written = dict(_flatten({name: each for name, each in _unresolved(tree).items() if name != "hydra"}))
-    usual = Config.auto_keys() | (FINETUNE if written.get("model.init_from") else {})
-    names = [name for name in usual if written.get(name) == AUTO]
+def _value(name: str, text: str, several: bool) -> Any:
+    """Several values come as a tuple. Only Hydra's functions, such as `range(5)`, need its own parser."""
+    as_typed = is_text(name, KEYS) and not several and not KEYS[name].metadata["choices"]
+    if as_typed or not re.fullmatch(_FUNCTION, text):
+        values = parse_values(name, text, KEYS, split_text=several)
+        return tuple(values) if len(values) > 1 else values[0]
     try:
-        for name in names:
-            OmegaConf.update(tree, name, usual[name])
-        yield names
-    finally:
-        for name in names:
-            OmegaConf.update(tree, name, AUTO)
+        (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
+    except (HydraException, RecursionError):
+        raise ConfigError(f"Cannot read the value in {name}={text}.") from None
+    value = override.value()
+    if not (isinstance(value, ChoiceSweep) or (isinstance(value, RangeSweep) and value.shuffle)):
+        return value
+    return tuple(parse_values("", item, {})[0] for item in override.sweep_string_iterator())
 
 
-def _unresolved(tree: DictConfig) -> Any:
-    return OmegaConf.to_container(tree)
-
-
-def find_presets(*folders: Path) -> dict[str, dict[str, Path]]:
-    """Each group's files, by the preset's name. Hydra reads only .yaml, and the others are found to say so."""
-    presets: dict[str, dict[str, Path]] = {}
-    files = (
-        file for folder in folders for file in folder.glob("*/*.[yY]*") if file.suffix.lower() in (".yaml", ".yml")
-    )
-    for file in sorted(files, key=lambda file: (file.suffix == ".yaml", file)):
-        presets.setdefault(file.parent.name, {})[file.stem] = file
-    return presets
-
-
-@contextmanager
-def users_mistakes(groups: Collection[str] = ()) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Hydra's advice on versions that came before this project
-            yield
-    except RecursionError:
-        raise ConfigError("The config nests too deeply, or refers to itself.") from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        raise _reworded(error, groups) from error
-
-
-def type_name(field: dataclasses.Field[Any]) -> str:
-    return " or ".join("null" if kind is type(None) else kind.__name__ for kind in value_types(field))
-
-
-@functools.cache
-def _schema(section: Any) -> type:
-    """The section for OmegaConf, which checks names, text and flags. It would refuse 1e3 as an int, so numbers wait."""
-    fields: list[Any] = []
-    for field in dataclasses.fields(section):
-        kind: Any = field.type
-        if isinstance(kind, type) and issubclass(kind, Section):
-            inner = _schema(cast(Any, kind))  # mypy takes a dataclass for unhashable, and its class too
-            fields.append((field.name, inner, dataclasses.field(default_factory=inner)))
-        else:
-            fields.append((field.name, kind if kind in (str, str | None, bool) else Any, field.default))
-    return dataclasses.make_dataclass(section.__name__, fields)
-
-
-def _primary(folder: Path, name: str) -> tuple[str, dict[str, Any]]:
-    """The name of Hydra's primary config, and the keys that the file sets.
-
-    A file with a defaults list is the primary config. One without, such as a run's, is laid over ours.
-    """
-    file = folder / (name if Path(name).suffix.lower() in (".yaml", ".yml") else f"{name}.yaml")
-    if not file.is_file():
-        raise ConfigError(f"The config file {file} does not exist.")
-    content, _ = read_yaml(file)
-    values = dict(_flatten(content))
-    if "defaults" in content:
-        if file.suffix != ".yaml":
-            raise ConfigError(f"{file} has a defaults list, so Hydra needs its name to end in .yaml. Rename it.")
-        return name, values
-    for key in values:
-        if key in SECTIONS:
-            inside = next(known for known in KEYS if known.startswith(f"{key}."))
-            raise ConfigError(
-                f"In {file}, {key} is a section, and must hold keys such as {inside}."
-                " Choose a preset on the command line, as in model=small."
-            )
-    return PLAIN, values
-
-
-def _store_plain(values: dict[str, Any]) -> None:
-    nested = OmegaConf.create()
-    for key, value in values.items():
-        OmegaConf.update(nested, key, value)  # so that `train.steps: 7` works too
-    ConfigStore.instance().store("own_keys", nested, package="_global_")
-    ConfigStore.instance().store(PLAIN, {"defaults": ["raymoe", "own_keys", "_self_"]})
+def _check_hydras_own(name: str, argument: str, sweeping: bool) -> None:
+    if not name.startswith(("hydra/sweeper", "hydra.sweeper.")):
+        raise ConfigError(
+            f"{name} has no effect here: of Hydra's own keys, only hydra/sweeper and hydra.sweeper.* do."
+            " Files go to run.dir, and trials run on the cluster that cluster.* describes."
+        )
+    if not sweeping:
+        raise ConfigError(f"{name} belongs to a sweep. Start one with `launch train -m`.")
+    if isinstance(_value(name, split(argument)[1], several=True), tuple | Sweep):
+        raise ConfigError(f"{argument} gives several values, and the sweeper's own keys take one.")
 
 
 def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
@@ -227,34 +241,65 @@ def _preset_values(presets: dict[str, Path], group: str, name: str) -> dict[str,
     values: dict[str, Any] = {}
     for base in content.pop("defaults", None) or ():
         values |= _preset_values(presets, group, base) if isinstance(base, str) and base in presets else {}
-    return values | dict(_flatten(content, f"{(package or group).removeprefix('_global_')}.".lstrip(".")))
+    content.pop("hydra", None)
+    section = (package or group).removeprefix("_global_").lstrip(".")
+    with contextlib.suppress(ConfigError):  # it is refused when it is chosen
+        values |= _flat({section: content} if section else content)
+    return values
 
 
-def _reworded(error: BaseException, groups: Collection[str]) -> ConfigError:
-    if isinstance(error, MissingConfigException) and "optuna" in str(error.missing_cfg_file):
-        require_optuna()
-    while not isinstance(error, OmegaConfBaseException | ConfigError) and (
-        inner := error.__cause__ or error.__context__
-    ):
-        error = inner
-    key = getattr(error, "full_key", None)
-    if not key:
-        return ConfigError(str(error).strip().split("\n\n")[0])
-    reason = str(error).partition("\n")[0]
-    if isinstance(error, ConfigKeyError | ConfigAttributeError) and not key.startswith("hydra."):
-        if key in groups:
-            return ConfigError(f"{key} is not a section, so a preset in {key}/ must start with `# @package _global_`.")
-        if key in KEYS or "." in str(error.key):
-            return ConfigError(f"Nest the key {key}, one name on each level: Hydra reads no dots in such a file.")
-        return unknown_key(key, KEYS)
-    if isinstance(error, ValidationError) and key in KEYS:
-        return ConfigError(f"{key} must be of type {type_name(KEYS[key])}. {reason}.")
-    return ConfigError(f"{key}: {reason}")
+def _of_keys(overrides: Iterable[Override]) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value, for_hydra in overrides if not for_hydra]
 
 
-def _flatten(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _with(values: dict[str, Any], changes: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    for name, value in changes:
+        assign(values, str(name), value, KEYS)
+    return values
+
+
+def _flat(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    return _with({}, tree.items())
+
+
+def _refuse_dots(tree: dict[Any, Any], prefix: str = "") -> None:
+    """Hydra merges files level by level, so a dotted name would not take its place in their order."""
+    for name, value in tree.items():
+        if "." in str(name):
+            raise ConfigError(f"Nest the key {prefix}{name}, one name on each level: Hydra reads no dots in this file.")
+        if isinstance(value, dict) and f"{prefix}{name}" not in KEYS:
+            _refuse_dots(value, f"{prefix}{name}.")
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, dict) and f"{prefix}{name}" not in (*KEYS, "hydra.sweeper.params"):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+        *sections, leaf = name.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[leaf] = value
+    return tree
+
+
+def _of_hydra(content: dict[Any, Any]) -> dict[str, Any]:
+    return {name: value for name, value in content.items() if str(name).partition(".")[0] == "hydra"}
+
+
+def _without_hydra(tree: DictConfig, **options: Any) -> dict[str, Any]:
+    content: Any = OmegaConf.to_container(tree, **options)
+    return {name: value for name, value in content.items() if name != "hydra"}
+
+
+def _read_config(folder: Path, name: str) -> dict[Any, Any]:
+    file = folder / (name if Path(name).suffix.lower() in (".yaml", ".yml") else f"{name}.yaml")
+    if not file.is_file():
+        raise ConfigError(f"The config file {file} does not exist.")
+    content, _ = read_yaml(file)
+    for key, value in content.items():
+        if (inside := keys_in(key, KEYS)) and not isinstance(value, dict):
+            raise ConfigError(
+                f"In {file}, {key} is a section, and must hold keys such as {inside[0]}."
+                " Choose a preset on the command line, as in model=small."
+            )
+    return content

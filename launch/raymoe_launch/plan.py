@@ -1,6 +1,5 @@
 """`launch plan`."""
 
-import contextlib
 import json
 import math
 import shlex
@@ -8,10 +7,9 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.keys import unknown_key
+from raymoe.config.overrides import parse_overrides, split
 from raymoe.config.sizes import sizes
 from raymoe.plan import PlanConfig, Prediction, predict, rank_layouts
 from raymoe_launch.compose import compose
@@ -68,25 +66,8 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
 
 def _split(overrides: Sequence[str]) -> tuple[PlanConfig, list[str]]:
     """The `plan.*` keys are no part of a training's config, so that they cannot name or change a run."""
-    values: dict[str, Any] = {}
-    training = []
-    for override in overrides:
-        key, equals, text = override.lstrip("+").partition("=")
-        if key in KEYS and equals:
-            values[key] = None if text == "null" else text if KEYS[key].type in (str, str | None) else _number(text)
-        elif equals and (key.lower().partition(".")[0] == "plan" or f"plan.{key}" in KEYS):
-            raise unknown_key(key, KEYS)
-        else:
-            training.append(override)
-    return PlanConfig.from_flat(values), training
-
-
-def _number(text: str) -> object:
-    """Or else the text as it is, for the key's own check to refuse."""
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    return text
+    own = [word for word in overrides if (name := split(word)[0]).lower().startswith("plan.") or f"plan.{name}" in KEYS]
+    return PlanConfig.from_flat(parse_overrides(own, KEYS)), [word for word in overrides if word not in own]
 
 
 def _compose(composed: Callable[..., Config]) -> tuple[Config, int, ConfigError | None]:

@@ -7,8 +7,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from raymoe_launch.compose import PRESETS, find_presets, type_name
-from raymoe_launch.overrides import KEYS
+from raymoe.config.keys import value_types
+from raymoe_launch.compose import PRESETS
+from raymoe_launch.yaml_files import KEYS, find_presets
 
 INTRODUCTION = """\
 # Config keys
@@ -59,7 +60,8 @@ def _default(field: dataclasses.Field[Any]) -> str:
 
 def _takes(field: dataclasses.Field[Any]) -> str:
     bounds = [f"{bound.replace('_', ' ')} {limit}" for bound, limit in field.metadata["bounds"].items()]
-    return ", ".join([f"`{choice}`" for choice in field.metadata["choices"]] or [type_name(field), *bounds])
+    types = " or ".join("null" if kind is type(None) else kind.__name__ for kind in value_types(field))
+    return ", ".join([f"`{choice}`" for choice in field.metadata["choices"]] or [types, *bounds])
 
 
 def _meaning(field: dataclasses.Field[Any]) -> str:

@@ -1,200 +1,183 @@
-"""Lets Hydra's sweepers choose a sweep's trials, and hands each batch to whoever runs them."""
+"""Chooses a sweep's trials, from a grid or by Optuna, and hands each batch to whoever runs them."""
 
-import importlib
 import itertools
-import json
-import logging
 import math
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Override, RangeSweep
-from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext
+import hydra
+from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 
 from raymoe.config import Config, ConfigError
-from raymoe_launch.compose import Composer, flat_values, users_mistakes
-from raymoe_launch.overrides import KEYS, MAPPINGS, ONE_FOR_A_SWEEP, checked, parsed, typed
+from raymoe.config.overrides import spelled, typed
+from raymoe_launch.compose import NO_STORAGE, ONE_FOR_A_SWEEP, Composer, Override
+from raymoe_launch.yaml_files import KEYS, users_mistakes
+
+if TYPE_CHECKING:
+    import optuna
 
 MAX_TRIALS = 1000
-RunBatch = Callable[[Sequence[Sequence[str]]], list[float]]  # from each trial's overrides to its loss
-
-
-class BatchLauncher(Launcher):
-    """Its task function takes a whole batch, so that the trials can run side by side.
-
-    It is handed to the sweeper, and not installed in `hydra_plugins`, where every other Hydra app would load it.
-    """
-
-    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        self._run_batch: RunBatch = task_function
-
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        return [
-            JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=loss)
-            for overrides, loss in zip(job_overrides, self._run_batch(job_overrides), strict=True)
-        ]
+Point = Mapping[str, Any]  # one trial's value of each swept key
+RunBatch = Callable[[Sequence[Point]], list[float]]  # gives each trial's loss
 
 
 class Search:
     """The command line of a sweep. Building it checks all that can be checked without choosing a trial."""
 
-    def __init__(self, overrides: Sequence[str], folder: Path | None = None, name: str | None = None) -> None:
+    def __init__(self, arguments: Sequence[str], folder: Path | None = None, name: str | None = None) -> None:
         self._composer = composer = Composer(folder, name)
-        given = [parsed(checked(override, composer.presets, sweeping=True)) for override in overrides]
-        params = composer.load(_lines(given, swept=False)).hydra.sweeper.get("params") or {}
+        given = [composer.read(argument, sweeping=True) for argument in arguments]
         with users_mistakes():
-            from_file = [f"{key}={value}" for key, value in params.items()]
-        every = [*(parsed(checked(line, composer.presets, sweeping=True)) for line in from_file), *given]
-        chosen = {override.key_or_group: override for override in every}  # the last of each key wins
-        self._fixed, self._swept = _lines(chosen.values(), swept=False), _lines(chosen.values(), swept=True)
-        self._tree = composer.load(self._fixed)
-        self._trees: dict[tuple[str | None, ...], DictConfig] = {}
-        self.keys = sorted(key for key, override in chosen.items() if override.is_sweep_override())
-        self.values = flat_values(self._tree, complete=False)  # which the swept keys are still to override
+            params = dict(composer.tree([each for each in given if not each.is_swept]).hydra.sweeper.params or {})
+        every = [*(composer.read(f"{key}={value}", sweeping=True) for key, value in params.items()), *given]
+        self._overrides = list({each.name: each for each in every}.values())  # the last of each key wins
+        self._swept = {each.name: each.value for each in self._overrides if each.is_swept}
+        fixed = [each for each in self._overrides if not each.is_swept]
+        self.keys = sorted(self._swept)
+        self.values = composer.values(fixed, complete=False)  # which the swept keys are still to override
         self.fixed = {key: value for key, value in self.values.items() if key not in self.keys}
-        self._refuse_swept_places()
-        sweeper = self._tree.hydra.sweeper
-        self.sweeper: str = self._tree.hydra.runtime.choices["hydra/sweeper"]
+        self._refuse_swept_places(composer.written(fixed))
+        own = composer.tree(fixed).hydra
+        self._settings, self.sweeper = own.sweeper, own.runtime.choices["hydra/sweeper"]
         if self.sweeper == "basic":
-            if not isinstance(size := sweeper.max_batch_size, int | None) or (size is not None and size < 1):
+            if not isinstance(size := own.sweeper.max_batch_size, int | None) or (size is not None and size < 1):
                 raise ConfigError(f"hydra.sweeper.max_batch_size={size} must be at least 1, or null.")
-            self.trials = self.at_once = math.prod(_count(chosen[key]) for key in self.keys)
-        elif "optuna" in sweeper._target_:
+            self.trials = self.at_once = math.prod(len(_listed(*swept)) for swept in self._swept.items())
+        elif "optuna" in own.sweeper._target_:
             with users_mistakes():
-                _prepare_optuna(sweeper, bool(self.keys))
-            self.trials, self.at_once = sweeper.n_trials, min(sweeper.n_trials, sweeper.n_jobs)
+                _check_optuna(own.sweeper, self._swept)
+            self.trials, self.at_once = own.sweeper.n_trials, min(own.sweeper.n_trials, own.sweeper.n_jobs)
         else:
             raise ConfigError(f"hydra/sweeper={self.sweeper} is not supported. The sweepers are: basic, optuna.")
         if self.trials > MAX_TRIALS:
             raise ConfigError(f"This sweep has more than {MAX_TRIALS:,} trials, which is the limit. Split it up.")
 
-    def config(self, swept: Sequence[str]) -> Config:
-        """Composing is slow, so trials that differ only in plain keys share a tree."""
-        overrides = [parsed(line) for line in swept]
-        plain = {o.key_or_group: o.value() for o in overrides if o.key_or_group in KEYS.keys() - MAPPINGS}
-        others = tuple(o.key_or_group if o.key_or_group in plain else o.input_line for o in overrides)
-        if others not in self._trees:
-            self._trees[others] = self._composer.load([*self._fixed, *swept])
-            OmegaConf.copy_cache(self._tree, self._trees[others])  # ${now:...} is one moment for the whole sweep
-        with users_mistakes():
-            for key, value in plain.items():
-                OmegaConf.update(self._trees[others], key, value, merge=False)
-        return self._composer.config(self._trees[others])
+    def config(self, point: Point) -> Config:
+        return self._composer.config(self._at(point))
 
     def config_of(self, values: Mapping[str, str]) -> Config:
         """For a trial's `swept_values`, which may be from an earlier command."""
-        return self.config([checked(f"{key}={value}", self._composer.presets) for key, value in values.items()])
+        earlier = [self._composer.read(f"{key}={value}") for key, value in values.items()]
+        fixed = [each for each in self._at({}) if each.name not in values]
+        return self._composer.config([*fixed, *earlier])
+
+    def variants(self) -> Iterator[dict[str, Any]]:
+        """The flat values with each listed value of each swept key in turn, to see all that a trial may name."""
+        yield self.values
+        for key, values in self._swept.items():
+            for value in values if isinstance(values, tuple) else ():
+                yield self._composer.values(self._at({key: value}), complete=False)
+
+    def grid(self) -> list[Point]:
+        """Optuna chooses its trials only as it goes, so it has none."""
+        if self.sweeper != "basic":
+            return []
+        axes = [_listed(*swept) for swept in self._swept.items()]
+        return [dict(zip(self._swept, values, strict=True)) for values in itertools.product(*axes)]
 
     def run(self, run_batch: RunBatch) -> bytes | None:
-        """Returns Optuna's optimization_results.yaml. Whatever else the sweeper writes is thrown away."""
-        with tempfile.TemporaryDirectory(prefix="raymoe-hydra-") as scratch:
-            self._tree.hydra.sweep.dir = scratch
-            self._tree.hydra.sweeper.params = {}  # they are among the arguments now
-            context = HydraContext(config_loader=None, callbacks=None)  # type: ignore[arg-type]
-            setting: dict[str, Any] = {"hydra_context": context, "task_function": run_batch, "config": self._tree}
-            with users_mistakes():
-                sweeper: Any = Plugins.instance().instantiate_sweeper(**setting)
-                if self.sweeper != "basic":
-                    sweeper = sweeper.sweeper  # the plugin only wraps it
-                    self._check_distributions()
-            sweeper.launcher = BatchLauncher()
-            sweeper.launcher.setup(**setting)
-            sweeper.validate_batch_is_legal = lambda _: None  # an invalid trial fails alone
-            logging.getLogger("optuna").setLevel(logging.WARNING)
-            sweeper.sweep(self._swept)
-            results = Path(scratch, "optimization_results.yaml")
-            return results.read_bytes() if results.exists() else None
-
-    def grid(self) -> list[Sequence[str]]:
-        """Each trial's overrides. Optuna chooses its trials only as it goes, so it has none."""
-        grid: list[Sequence[str]] = []
-
-        def collect(batch: Sequence[Sequence[str]]) -> list[float]:
-            grid.extend(batch)
-            return [math.inf] * len(batch)
-
-        if self.sweeper == "basic":
-            self.run(collect)
-        return grid
+        """Returns Optuna's optimization_results.yaml."""
+        if self.sweeper != "basic":
+            return self._optimize(run_batch)
+        grid, size = self.grid(), self._settings.max_batch_size or self.trials
+        for start in range(0, len(grid), size):
+            run_batch(grid[start : start + size])
+        return None
 
     def check_some_trial(self) -> None:
         """Refuses a grid in which no trial has a valid config."""
-        if not (grid := self.grid()):
-            return
         refusals = []
-        for swept in grid:
+        for point in self.grid():
             try:
-                self.config(swept)
+                self.config(point)
                 return
             except ConfigError as error:
-                refusals.append(f"No trial can run. With {' '.join(swept)}: {error}")
-        raise ConfigError(refusals[0])
+                refusals.append(f"No trial can run. With {label(swept_values(point))}: {error}")
+        if refusals:
+            raise ConfigError(refusals[0])
 
-    def _check_distributions(self) -> None:
-        sweeper = importlib.import_module("hydra_plugins.hydra_optuna_sweeper._impl")
-        for line in self._swept:
-            try:
-                sweeper.create_params_from_overrides([line])
-            except ValueError as error:
-                raise ConfigError(f"Optuna cannot search {line}: {error}") from None
+    def _at(self, point: Point) -> list[Override]:
+        """In the command's order, without the swept keys that the point lacks."""
+        overrides = (each._replace(value=point.get(each.name, each.value)) for each in self._overrides)
+        return [each for each in overrides if not each.is_swept]
 
-    def _refuse_swept_places(self) -> None:
-        for place in ONE_FOR_A_SWEEP:
-            section, name = place.split(".")
-            written: Any = OmegaConf.to_container(self._tree[section])
-            for key in self.keys:
-                if f"${{{key}}}" in str(written[name]):
-                    raise ConfigError(
-                        f"{place}={written[name]} depends on the swept key {key}, and a sweep has one {place}."
-                        " Each trial gets its own folder inside run.dir."
-                    )
+    def _optimize(self, run_batch: RunBatch) -> bytes:
+        """Hydra's plugin gives the settings. Its loop is not used, since it takes only an installed launcher."""
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        settings = self._settings
+        with users_mistakes():
+            # Seeded, a rerun asks for the same trials, and finds them finished.
+            seed = {"seed": 0} if "seed" in settings.sampler and settings.sampler.seed is None else {}
+            sampler = hydra.utils.instantiate(settings.sampler, **seed)
+        study = optuna.create_study(study_name=settings.study_name, sampler=sampler)
+        points: list[Point] = []
+        while count := min(settings.n_jobs, self.trials - len(points)):
+            trials = [study.ask() for _ in range(count)]
+            batch = [{key: _suggest(trial, key, values) for key, values in self._swept.items()} for trial in trials]
+            for trial, loss in zip(trials, run_batch(batch), strict=True):
+                study.tell(trial, loss)
+            points += batch
+        best = {"name": "optuna", "best_params": points[study.best_trial.number], "best_value": study.best_value}
+        return OmegaConf.to_yaml(best).encode()
+
+    def _refuse_swept_places(self, written: Mapping[str, Any]) -> None:
+        for place, key in itertools.product(ONE_FOR_A_SWEEP, self.keys):
+            if f"${{{key}}}" in str(written[place]):
+                raise ConfigError(
+                    f"{place}={written[place]} depends on the swept key {key}, and a sweep has one {place}."
+                    " Each trial gets its own folder inside run.dir."
+                )
 
 
-def swept_values(swept: Sequence[str]) -> dict[str, str]:
+def swept_values(point: Point) -> dict[str, str]:
     """One trial's values as text, spelled one way: 1e-3 and 0.001 are the same trial."""
-    values = {override.key_or_group: override.value() for override in map(parsed, swept)}
-    values = {key: typed(key, values[key]) for key in sorted(values)}
-    return {key: spelled(value) for key, value in values.items()}
+    return {key: spelled(typed(key, point[key], KEYS)) for key in sorted(point)}
 
 
-def spelled(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+def label(values: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
-def _lines(overrides: Any, swept: bool) -> list[str]:
-    return [override.input_line for override in overrides if override.is_sweep_override() == swept]
+def _listed(key: str, values: Any) -> tuple[Any, ...]:
+    """A grid's values of one key, no further than the limit."""
+    if isinstance(values, IntervalSweep):
+        raise ConfigError(f"{key} is given a continuous range, which a grid cannot cover. Add hydra/sweeper=optuna.")
+    if isinstance(values, RangeSweep):
+        values = tuple(itertools.islice(values.range() if values.step else (), MAX_TRIALS + 1))
+    if not values:
+        raise ConfigError(f"The range of {key} gives no values.")
+    return values
 
 
-def _count(override: Override) -> int:
-    """How many values a grid's key takes, counted no further than the limit."""
-    line, sweep = override.input_line, override.value()
-    if override.is_interval_sweep():
-        raise ConfigError(f"{line} is a continuous range, which a grid cannot cover. Add hydra/sweeper=optuna.")
-    values = iter(sweep.range() if sweep.step else ()) if isinstance(sweep, RangeSweep) else override.sweep_iterator()
-    if count := len(list(itertools.islice(values, MAX_TRIALS + 1))):
-        return count
-    raise ConfigError(f"{line} gives no values.")
+def _suggest(trial: "optuna.Trial", key: str, values: Any) -> Any:
+    if isinstance(values, IntervalSweep):
+        low, high, options = values.start, values.end, {"log": "log" in values.tags}
+    elif isinstance(values, RangeSweep):
+        low, high, options = values.start, values.stop, {"step": values.step}
+    else:  # by position, since Optuna takes no list or mapping as a choice
+        values = _listed(key, values)
+        return values[trial.suggest_categorical(key, range(len(values)))]
+    whole = not any(isinstance(number, float) for number in (low, high, *options.values()))
+    try:
+        return (trial.suggest_int if whole else trial.suggest_float)(key, low, high, **options)
+    except (ValueError, ArithmeticError) as error:
+        raise ConfigError(f"Optuna cannot search {key}: {error}") from None
 
 
-def _prepare_optuna(sweeper: DictConfig, searching: bool) -> None:
-    if not searching:
+def _check_optuna(settings: DictConfig, swept: Mapping[str, Any]) -> None:
+    if not swept:
         raise ConfigError("Optuna has nothing to search. Give it a key, as in 'optim.lr=tag(log,interval(1e-4,1e-2))'.")
     for name in ("n_trials", "n_jobs"):
-        if sweeper[name] < 1:
-            raise ConfigError(f"hydra.sweeper.{name}={sweeper[name]} must be at least 1.")
-    if getattr(sweeper.direction, "name", sweeper.direction) != "minimize":
+        if settings[name] < 1:
+            raise ConfigError(f"hydra.sweeper.{name}={settings[name]} must be at least 1.")
+    if getattr(settings.direction, "name", settings.direction) != "minimize":
         raise ConfigError("A trial returns its validation loss, so hydra.sweeper.direction must be minimize.")
-    if sweeper.storage is not None:
-        raise ConfigError(
-            "Leave hydra.sweeper.storage out: the sweep's folder keeps the study. Run the same command again to go"
-            " on, with a larger hydra.sweeper.n_trials for more trials."
-        )
-    # A rerun then asks for the same trials, and finds them finished.
-    if "seed" in sweeper.sampler and sweeper.sampler.seed is None:
-        sweeper.sampler.seed = 0
+    if settings.storage is not None:
+        raise ConfigError(NO_STORAGE)
+    for name in ("search_space", "custom_search_space"):
+        if settings.get(name):
+            raise ConfigError(f"hydra.sweeper.{name} is not supported. Name the keys in hydra.sweeper.params.")

@@ -13,14 +13,16 @@ from typing import Any
 
 import yaml
 
-from raymoe.config import ClusterConfig, ConfigError
+from raymoe.config import ClusterConfig, Config, ConfigError
+from raymoe.config.targets import TARGET, Target
 from raymoe.config.yaml import to_yaml
 from raymoe_launch.cli import config_parser
-from raymoe_launch.compose import PRESETS, compose, find_presets, resolve
+from raymoe_launch.compose import PRESETS, compose, resolve
 from raymoe_launch.jobs import COMMAND_LABEL, command_line, connect, ours
 from raymoe_launch.reference import help_text
 from raymoe_launch.search import Search
 from raymoe_launch.wandb_settings import user_settings
+from raymoe_launch.yaml_files import find_presets
 
 DIGEST_LABEL = "raymoe.digest"
 DECIDING = ("model.init_from", "data.tokenizer")
@@ -52,9 +54,10 @@ def main(arguments: Sequence[str]) -> None:
     if options.cfg:
         return print(to_yaml(compose([word for word in options.overrides if word != "job"], folder, name)), end="")
     check = _checked_sweep if options.multirun else _checked_run
-    values = check(options.overrides, folder, name)
+    variants = check(options.overrides, folder, name)
+    values = variants[0]
     sent = [*["-m"] * options.multirun, *_without_address(options.overrides), "cluster.address=auto"]
-    submission, address = package(sent, folder, name, _modules(values, sent)), values["cluster.address"]
+    submission, address = package(sent, folder, name, _modules(variants)), values["cluster.address"]
     grace_s = int(ClusterConfig(timeout_s=values["cluster.timeout_s"]).timeout_s) + WIND_DOWN_S
     jobs = connect(address)
     twins = [job for job in ours(jobs) if job.is_active and job.labels.get(DIGEST_LABEL) == submission.digest]
@@ -82,18 +85,18 @@ def main(arguments: Sequence[str]) -> None:
     )
 
 
-def _checked_run(overrides: Sequence[str], folder: Path | None, name: str | None) -> dict[str, Any]:
+def _checked_run(overrides: Sequence[str], folder: Path | None, name: str | None) -> list[dict[str, Any]]:
     values = resolve(overrides, folder, name)
     if _can_be_checked_here(values):
         compose(overrides, folder, name)
-    return values
+    return [values]
 
 
-def _checked_sweep(overrides: Sequence[str], folder: Path | None, name: str | None) -> dict[str, Any]:
+def _checked_sweep(overrides: Sequence[str], folder: Path | None, name: str | None) -> list[dict[str, Any]]:
     search = Search(overrides, folder, name)
     if not {*search.keys} & {*DECIDING} and _can_be_checked_here(search.values):
         search.check_some_trial()
-    return search.values
+    return list(search.variants())
 
 
 def _can_be_checked_here(values: dict[str, Any]) -> bool:
@@ -109,12 +112,11 @@ def _without_address(words: Sequence[str]) -> list[str]:
     return [word for word in words if not word.lstrip("+").startswith("cluster.address=")]
 
 
-def _modules(values: dict[str, Any], overrides: Sequence[str]) -> set[str]:
-    """The top-level modules of the user's routers."""
-    router = values["model.moe.router"]
-    targets = [str(router.get("_target_"))] if isinstance(router, dict) else []
-    targets += [swept for word in overrides for swept in word.partition("._target_=")[2].split(",")]
-    return {re.split("[.:]", target)[0] for target in targets if target}
+def _modules(variants: Iterable[dict[str, Any]]) -> set[str]:
+    """The top-level modules of the user's own code."""
+    named = (Target.all_of(key, values[key]) for values in variants for key in Config.target_keys())
+    entries = [target.entry for targets in named for target in targets if isinstance(target.entry, dict)]
+    return {str(entry.get(TARGET)).partition(".")[0] for entry in entries}
 
 
 @dataclasses.dataclass

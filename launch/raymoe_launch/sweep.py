@@ -18,7 +18,7 @@ from raymoe.run.keys import find_default_folder
 from raymoe.run.lock import locked
 from raymoe.storage import StoragePath
 from raymoe.train.events import Event, Logged, Report
-from raymoe_launch.search import Search, swept_values
+from raymoe_launch.search import Point, Search, swept_values
 from raymoe_launch.sweep_folder import SweepFolder, Trial, read_sweep
 from raymoe_launch.sweep_terminal import printable, show_outcome, show_ranking
 from raymoe_launch.terminal import RunView, Screen
@@ -92,13 +92,13 @@ class Sweep:
         if failed:
             raise TrainingError(f"{len(failed)} of {len(self._trials)} trials failed. The same command retries them.")
 
-    def _run_batch(self, batch: Sequence[Sequence[str]]) -> list[float]:
+    def _run_batch(self, batch: Sequence[Point]) -> list[float]:
         trials = [self._start(swept) for swept in batch]
         self._wait_until(lambda: not self._shares)
         # Optuna learns nothing from a failure, but it does learn to keep away from an infinite loss.
         return [math.inf if t.status == "failed" or t.val_loss is None else t.val_loss for t in trials]
 
-    def _start(self, swept: Sequence[str]) -> Trial:
+    def _start(self, swept: Point) -> Trial:
         overrides = swept_values(swept)
         if known := self._trials.get(str(overrides)):  # Optuna may draw a point again
             return known

@@ -13,13 +13,13 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, TrainingError
 from raymoe.config.keys import AUTO
+from raymoe.config.overrides import spelled
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run.folder import check_finished
 from raymoe.run.keys import changed_keys, decides_result, fill_auto, resolve_auto, with_absolute_paths
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import SWEEP, SavedRun, find_run
 from raymoe.storage import StoragePath
-from raymoe_launch.search import spelled
 
 ConfigOf = Callable[[Mapping[str, str]], Config]  # what this command makes of a trial's overrides
 SET_BY_THE_SWEEP = ("wandb.", "data.cache", "cluster.threads")

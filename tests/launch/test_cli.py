@@ -9,7 +9,7 @@ import pytest
 from raymoe.cluster import cluster
 from raymoe_launch import reference
 from raymoe_launch.cli import COMMANDS, main
-from raymoe_launch.overrides import KEYS
+from raymoe_launch.yaml_files import KEYS
 
 
 @pytest.fixture(autouse=True)

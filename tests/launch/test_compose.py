@@ -11,9 +11,10 @@ from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.config.yaml import to_yaml
 from raymoe.pretrained.describe import describe
-from raymoe_launch.compose import PRESETS, compose, find_presets
+from raymoe_launch.compose import PRESETS, compose
 from raymoe_launch.generate import GenerateOptions
 from raymoe_launch.options import parse_options
+from raymoe_launch.yaml_files import find_presets
 
 
 def test_the_default_presets_are_the_dataclass_defaults():
@@ -108,7 +109,6 @@ def test_a_file_may_have_dotted_keys_and_come_from_windows(tmp_path, name):
         ("mine.yaml", b"defaults: [raymoe, _self_]\ntrain.steps: 3", "Nest the key train.steps"),
         ("mine.yaml", b"optim: {lr: [1e-3, 3e-3]}", "optim.lr=.* must be of type float"),
         ("mine.yaml", b"seed: " + b"[" * 5000 + b"]" * 5000, "nests too deeply"),
-        ("mine.yml", b"defaults: [raymoe, _self_]", "end in .yaml"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -160,11 +160,15 @@ def test_a_config_is_printed_whole_where_the_locale_lacks_its_letters():
     assert yaml.safe_load(printed.stdout)["wandb"]["name"] == "café 字 ✅"
 
 
-def test_the_other_commands_read_values_as_train_does_and_a_prompt_as_typed():
+def test_the_other_commands_read_values_as_train_does():
     options = parse_options(
-        GenerateOptions, "generate", ["run.dir=a", "tokens=1e3", "cluster.device=CPU", "prompt=None"]
+        GenerateOptions, "generate", ["run.dir=a", "tokens=1e3", "cluster.device=CPU", "data.tokenizer=007"]
     )
-    assert (options.tokens, options.changes["cluster.device"], options.prompt) == (1000, "cpu", "None")
+    assert (options.tokens, options.changes["cluster.device"], options.changes["data.tokenizer"]) == (
+        1000,
+        "cpu",
+        "007",
+    )
 
 
 def test_a_preset_on_the_command_line_wins_over_a_saved_config(tmp_path):

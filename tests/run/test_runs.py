@@ -23,7 +23,6 @@ from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
 from raymoe.run.store import CheckpointInfo, CheckpointStore, checksum
 from raymoe.storage import StoragePath
-from raymoe.train.__main__ import parse
 from raymoe.train.events import Logged, Notice
 from raymoe.train.loop import run_worker
 from raymoe.train.trainer import Trainer
@@ -296,14 +295,6 @@ def test_the_default_folder_follows_the_keys_that_decide_the_result(text, tmp_pa
     assert folder({}) == folder({"cluster.workers": 2, "model.memory": "recompute"}) != folder({"optim.lr": 0.1})
     assert folder({}) == folder({"optim.lr": 3e-3})
     assert folder({}).parent == StoragePath(tmp_path / "runs")
-
-
-def test_the_plain_command_reads_numbers_nulls_and_text():
-    config = parse(["optim.lr=.001", "optim.eps=1e-9", "optim.clip=null", "data.packing=False", "wandb.name=007"])
-    assert (config.optim.lr, config.optim.eps, config.optim.clip) == (0.001, 1e-9, None)
-    assert (config.data.packing, config.wandb.name) == (False, "007")
-    with pytest.raises(ConfigError, match="is a preset"):
-        parse(["model=small"])
 
 
 def test_torchrun_gives_the_curve_of_one_process(text, finished, tmp_path):

@@ -1,13 +1,15 @@
 """The keys that describe a run, and the root of the config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError
 from raymoe.config.keys import Role, Section, auto_key, key, target_key
 from raymoe.config.model import ModelConfig
+from raymoe.config.presets import with_presets
 from raymoe.config.saving import CheckpointConfig, RunConfig
 from raymoe.config.targets import TARGET
 
@@ -156,6 +158,11 @@ class Config(Section):
     def replicas(self) -> int:
         """How many workers hold each expert."""
         return self.cluster.workers // self.parallel.expert
+
+    @classmethod
+    def from_flat(cls, values: Mapping[str, Any]) -> Self:
+        """As on the command line, `model`, `router` and `optim` choose presets, and `train.loss.x` is an argument."""
+        return super().from_flat(with_presets(values, dict(cls.declared_keys())))
 
     def defaults_here(self) -> dict[str, Any]:
         return super().defaults_here() | (FINETUNE if self.model.init_from else {})

@@ -1,47 +1,23 @@
-"""`python -m raymoe.train key=value ...`, also under torchrun. It needs only torch and numpy, so has no presets."""
+"""`python -m raymoe.train KEY=VALUE ...`, also under torchrun. It needs only torch and numpy; presets need PyYAML."""
 
-import contextlib
-import json
 import sys
-from typing import Any
 
 from raymoe.config import Config, ConfigError, RaymoeError
+from raymoe.config.overrides import parse_overrides, split
+from raymoe.config.presets import GROUPS, with_presets
 from raymoe.output import expendable_output
 from raymoe.run.derived_keys import derive_keys
 from raymoe.signals import Signals
 from raymoe.train import train
 from raymoe.train.standalone import launched_workers
 
-ROUTER = "model.moe.router"
-
 
 def parse(arguments: list[str]) -> Config:
-    """A list or a mapping is written in JSON."""
-    text_keys = {name for name, field in Config.declared_keys() if field.type in (str, str | None)}
-    values: dict[str, Any] = {"cluster.workers": launched_workers()}
-    for argument in arguments:
-        name, equals, text = argument.partition("=")
-        if not equals:
-            raise ConfigError(f"Expected key=value, not {argument}. docs/config.md lists the keys.")
-        if name in ("model", "optim", "router"):
-            raise ConfigError(f"{argument} is a preset, and those need `launch train`. Here, set each key.")
-        value = text if name in text_keys and text != "null" else _value(name, text)
-        if name.startswith(f"{ROUTER}."):
-            earlier = values[ROUTER] if isinstance(values.get(ROUTER), dict) else {}
-            name, value = ROUTER, earlier | {name.removeprefix(f"{ROUTER}."): value}
-        values[name] = value
-    return Config.from_flat(derive_keys(values, chosen=values))
-
-
-def _value(name: str, text: str) -> Any:
-    if text.startswith(("[", "{")):
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f'Here {name} must be JSON, with quotes as in [{{"path": "a.txt"}}]: {error}.') from None
-    with contextlib.suppress(ValueError):  # the config names the type that it wanted
-        return float(text) if "." in text else json.loads(text.lower())
-    return text
+    keys = dict(Config.declared_keys())
+    presets = {name: text for name, text in map(split, arguments) if name in GROUPS and not text.startswith("{")}
+    given = parse_overrides([word for word in arguments if split(word) not in presets.items()], keys)
+    values = Config().flat() | with_presets({"cluster.workers": launched_workers(), **presets, **given}, keys)
+    return Config.from_flat(derive_keys(values, chosen=given))
 
 
 if __name__ == "__main__":
