@@ -1,16 +1,14 @@
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from raymoe.model.attention import Attention
-from raymoe.ops import lanes
-from raymoe.ops.attention import Heads, NativeMix, mix
-from raymoe.ops.rotary import rotary_tables
-from raymoe.testing.reference import reference_losses
-from tests.model.test_decoder import batch, build
-from tests.runs import small
+from raymoe.ops import thread_pool
+from raymoe.ops.attention import Heads, KeysAndValues, attend, plain_attend
+from raymoe.ops.rotary import Rotary, rotary_tables
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -21,12 +19,15 @@ def outputs(function, heads, inputs, grad):
     return y, *torch.autograd.grad(y, inputs, grad)
 
 
-def native(heads, rotary, qkv, *weights):
-    return NativeMix.apply(None, heads, rotary, [list(range(len(qkv)))], qkv, *weights)
+def native(*arguments):
+    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", None):  # so the twin cannot stand in
+        return attend(*arguments)
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_values_and_gradients_equal_pytorchs_in_fp64(seed):
+def test_values_and_gradients_equal_the_plain_twins_in_fp64(seed, monkeypatch):
+    monkeypatch.setattr(thread_pool, "LEAST_WORK", 1)
+    torch.set_num_threads(1 + seed // 4 % 2)
     rng = random.Random(seed)
     length, shared = [1, 5, 63, 64, 65, 130, 300, 17][seed % 8], rng.randint(1, 2)
     heads = Heads(shared * rng.randint(1, 3), shared, rng.choice([4, 6, 32, 70]), 1e-6)
@@ -34,7 +35,7 @@ def test_values_and_gradients_equal_pytorchs_in_fp64(seed):
     inputs += [torch.rand(heads.width) + 0.5 for _ in range(2 * (seed // 8))]
     grad = torch.randn(2, length, heads.queries * heads.width)
     for got, exact in zip(
-        outputs(native, heads, inputs, grad), outputs(mix, heads, inputs, grad.double()), strict=True
+        outputs(native, heads, inputs, grad), outputs(plain_attend, heads, inputs, grad.double()), strict=True
     ):
         assert (got - exact).abs().max() <= 1e-5 * max(exact.abs().max(), 1)
 
@@ -48,21 +49,22 @@ def test_huge_scores_do_not_overflow_and_later_tokens_move_no_bit():
     assert torch.equal(run(qkv)[:, :70], before[:, :70])
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_the_fp32_model_takes_the_c_path_and_has_the_references_gradients(threads, monkeypatch):
-    monkeypatch.setattr(lanes, "LEAST_WORK", 1)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
-    torch.set_num_threads(threads)
-    model, (inputs, padding, targets) = build({"model.kv_heads": 1}, dtype=torch.float32), batch(4)
-    weights, output = dict(model.named_parameters()), model(inputs, padding, targets)
-    got = torch.autograd.grad((output.loss + output.aux_loss) / (~padding).sum(), list(weights.values()))
-    expected = sum(reference_losses(weights, model.config, inputs, targets, padding))
-    for ours, exact in zip(got, torch.autograd.grad(expected, list(weights.values())), strict=True):
-        assert (ours - exact).norm() <= 1e-5 * exact.norm()
+def test_pieces_through_a_cache_equal_the_whole():
+    heads, qkv, past = Heads(2, 1, 8, 1e-6), torch.randn(2, 9, 32), KeysAndValues(9)
+    rotary, pieces = rotary_tables(9, 8, 1e4, qkv), (slice(0, 4), slice(4, 5), slice(5, 9))
+    mixed = [attend(heads, Rotary(rotary.cos[at], rotary.sin[at]), qkv[:, at], past=past) for at in pieces]
+    torch.testing.assert_close(torch.cat(mixed, 1), native(heads, rotary, qkv))
 
 
-def test_a_second_derivative_raises():
-    x = torch.randn(1, 4, 16, requires_grad=True)
-    (first,) = torch.autograd.grad(Attention(small().model)(x, rotary_tables(4, 8, 1e4, x)).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="not implemented"):
-        first.square().sum().backward()
+def test_a_second_derivative_is_the_plain_twins():
+    qkv = torch.randn(1, 4, 32, requires_grad=True)
+
+    def second(function):
+        y = function(Heads(2, 1, 8, 1e-6), rotary_tables(4, 8, 1e4, qkv), qkv)
+        (first,) = torch.autograd.grad(y.sin().sum(), qkv, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), qkv)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(second(native), second(plain_attend), rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="not implemented"):  # PyTorch's fused kernel has none
+        second(native)

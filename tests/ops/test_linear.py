@@ -40,7 +40,7 @@ def test_any_shape_and_layout_matches_fp64(calls):
 
 
 @torch.no_grad()
-def test_two_lanes_give_the_bits_of_one(calls):
+def test_two_threads_give_the_bits_of_one(calls):
     a, b = torch.randn(701, 300), torch.randn(300, 257)
     alone = matmul(a, b)
     torch.set_num_threads(2)

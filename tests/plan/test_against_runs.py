@@ -3,8 +3,7 @@ import torch
 
 from benchmarks.footprint import tensor_growth
 from benchmarks.plan import BASE, RECOMPUTE, REVERSIBLE, SMALL, SPLIT, TWO, config_of, measure, predicted, random_corpus
-from raymoe.ops import loss
-from raymoe.plan import memory
+from raymoe.config.hardware import LOGITS_PER_CHUNK
 from raymoe.train.trainer import Trainer
 
 ALONE = [
@@ -55,11 +54,9 @@ def test_a_layouts_peak_is_within_15_percent_and_its_bytes_within_5(case, corpus
 
 
 def test_the_peak_follows_the_chunks_of_the_loss(corpus, monkeypatch):
-    assert memory.LOGITS_PER_CHUNK == loss.LOGITS_PER_CHUNK
     config = small("model.vocab=4096")
     whole = predicted(config)["memory"]
-    for module in (memory, loss):
-        monkeypatch.setitem(module.LOGITS_PER_CHUNK, "cpu", 2**20)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2**20)
     assert predicted(config)["memory"] < 0.7 * whole
     assert predicted(config)["memory"] == pytest.approx(measure(config, corpus)["memory"], rel=0.15)
 

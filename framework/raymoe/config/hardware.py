@@ -1,6 +1,8 @@
-"""Makers' figures for common GPUs and links."""
+"""Makers' figures for common GPUs and links, and a size that depends on the device."""
 
 from typing import NamedTuple
+
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # that the loss holds at once. The planner counts them too
 
 
 class Gpu(NamedTuple):

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention, in PyTorch operators and by attention.c."""
+"""Causal grouped-query attention, from the fused projection to the mixed values. csrc/attention.c is the kernel."""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raymoe.ops import library
-from raymoe.ops.lanes import deal, keeps_threads_busy, run_lanes
+from raymoe.ops import backward_through, library
 from raymoe.ops.norm import rms_norm
 from raymoe.ops.rotary import Rotary, rotate
-from raymoe.ops.second_order import backward_through
+from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
 
 QUERIES = 64  # in a block, as in attention.c
 
@@ -51,14 +50,14 @@ def attend(
     mask: Tensor | None = None,
     past: KeysAndValues | None = None,
 ) -> Tensor:
-    """`mix`, by the C kernel where that can run."""
+    """`plain_attend`, by the C kernel where that can run."""
     per_head = all(len(weight) == heads.width for weight in weights)
-    if mask is None and past is None and per_head and (lanes := native_lanes(qkv, *rotary, *weights)):
-        return NativeMix.apply(functools.partial(mix, heads, rotary), heads, rotary, lanes, qkv, *weights)
-    return mix(heads, rotary, qkv, *weights, mask=mask, past=past)
+    if mask is None and past is None and per_head and (shares := _native_shares(qkv, *rotary, *weights)):
+        return _NativeAttention.apply(heads, rotary, shares, qkv, *weights)
+    return plain_attend(heads, rotary, qkv, *weights, mask=mask, past=past)
 
 
-def mix(
+def plain_attend(
     heads: Heads,
     rotary: Rotary,
     qkv: Tensor,
@@ -84,62 +83,55 @@ def mix(
     return mixed.transpose(1, 2).flatten(2)
 
 
-def native_lanes(qkv: Tensor, *others: Tensor) -> list[list[int]] | None:
-    """Each lane's sequences, or None where the C kernel cannot run or would be the slower one."""
+def _native_shares(qkv: Tensor, *others: Tensor) -> list[list[int]] | None:
+    """Each thread's sequences, or None where the C kernel cannot run or would be the slower one."""
     if torch.compiler.is_compiling() or not all(t.is_cpu and t.dtype == torch.float32 for t in (qkv, *others)):
         return None
     batch, length, features = qkv.shape
-    lanes = deal([length] * batch, length * features, qkv.device)
-    return lanes if keeps_threads_busy(lanes) and library.available() else None
+    shares = split_jobs([length] * batch, length * features, qkv.device)
+    return shares if keeps_threads_busy(shares) and library.available() else None
 
 
-class NativeMix(torch.autograd.Function):
+class _NativeAttention(torch.autograd.Function):
     """Keeps only the projection, the result and each softmax's total. `weights` are the per-head norms', or none."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        plain: Callable[..., Tensor],
-        heads: Heads,
-        rotary: Rotary,
-        lanes: list[list[int]],
-        qkv: Tensor,
-        *weights: Tensor,
+        ctx: Any, heads: Heads, rotary: Rotary, shares: list[list[int]], qkv: Tensor, *weights: Tensor
     ) -> Tensor:
         batch, length, features = qkv.shape
         assert features == (heads.queries + 2 * heads.shared) * heads.width  # the C code trusts its pointers
         assert rotary.cos.shape == (length, 1, heads.width) and all(w.shape == (heads.width,) for w in weights)
-        ctx.plain, ctx.heads, ctx.rotary, ctx.lanes = plain, heads, rotary, lanes
+        ctx.heads, ctx.rotary, ctx.shares = heads, rotary, shares
         mixed = qkv.new_empty(batch, length, heads.queries * heads.width)
         log_total = qkv.new_empty(batch, heads.queries, length)
         ctx.save_for_backward(qkv, mixed, log_total, *weights)
 
-        def lane(rows: list[int]) -> None:
+        def work(rows: list[int]) -> None:
             call = _caller("attention_forward", ctx, qkv, mixed, log_total, *weights)
             for row in rows:
                 call(row)
 
-        run_lanes(lane, lanes)
+        run_shares(work, shares)
         return mixed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         qkv, _, _, *weights = saved = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, None, None, None, *backward_through(ctx.plain, (qkv, *weights), grad)
+            plain = functools.partial(plain_attend, ctx.heads, ctx.rotary)
+            return None, None, None, *backward_through(plain, (qkv, *weights), grad)
         grad, grad_qkv = grad.resolve_neg().contiguous(), qkv.new_empty(qkv.shape)
 
-        def lane(rows: list[int]) -> Tensor:
-            call, grad_weights = (
-                _caller("attention_backward", ctx, *saved),
-                qkv.new_zeros(len(rows), 2, ctx.heads.width),
-            )
+        def work(rows: list[int]) -> Tensor:
+            call = _caller("attention_backward", ctx, *saved)
+            grad_weights = qkv.new_zeros(len(rows), 2, ctx.heads.width)
             for row, of_row in zip(rows, grad_weights, strict=True):
                 call(row, grad[row], grad_qkv[row], of_row)
             return grad_weights.sum(0)
 
-        grad_weights = functools.reduce(Tensor.add_, run_lanes(lane, ctx.lanes))
-        return None, None, None, None, grad_qkv, *grad_weights[: len(weights)]
+        grad_weights = functools.reduce(Tensor.add_, run_shares(work, ctx.shares))
+        return None, None, None, grad_qkv, *grad_weights[: len(weights)]
 
 
 def _caller(

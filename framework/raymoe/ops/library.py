@@ -1,4 +1,4 @@
-"""Builds the C files for this processor, once for each user, and calls them. A call releases the GIL."""
+"""Builds csrc/ for this processor, once for each user, and calls them. A call releases the GIL."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from torch import Tensor
 from raymoe.config import ConfigError
 from raymoe.storage import StoragePath, node_scratch
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parent / "csrc"
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fno-math-errno -fopenmp-simd -shared -fPIC"
 
 

@@ -1,4 +1,4 @@
-"""Dense projections by native/product.c where it can run, and by PyTorch elsewhere."""
+"""Dense projections by csrc/product.c where it can run. The plain twins are PyTorch's own `F.linear` and `@`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raymoe.ops import library
-from raymoe.ops.lanes import deal, keeps_threads_busy, run_lanes
+from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
 
 LEAST_SIDE = 16  # a thinner product is mostly copying
 
@@ -34,18 +34,18 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` of two matrices. Only PyTorch's records a gradient, so it serves whenever one may be wanted."""
     if torch.is_grad_enabled() or not _suits(a, b) or min(*a.shape, *b.shape) < LEAST_SIDE or a.shape[1] != len(b):
         return a @ b
-    share = -(-len(a) // torch.get_num_threads())
-    lanes = deal([min(share, len(a) - first) for first in range(0, len(a), share)], b.numel(), a.device)
-    if not keeps_threads_busy(lanes):
+    height = -(-len(a) // torch.get_num_threads())  # of a band of rows
+    shares = split_jobs([min(height, len(a) - first) for first in range(0, len(a), height)], b.numel(), a.device)
+    if not keeps_threads_busy(shares):
         return a @ b
     a, b = (each.resolve_neg() if 1 in each.stride() else each.contiguous() for each in (a, b))
     c = a.new_empty(len(a), b.shape[1])
 
-    def lane(parts: list[int]) -> None:
-        for rows in (slice(part * share, (part + 1) * share) for part in parts):
+    def multiply(bands: list[int]) -> None:
+        for rows in (slice(band * height, (band + 1) * height) for band in bands):
             library.call("matmul", *c[rows].shape, len(b), *_operand(a[rows]), *_operand(b), c[rows])
 
-    run_lanes(lane, lanes)
+    run_shares(multiply, shares)
     return c
 
 

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raymoe.config.hardware import LOGITS_PER_CHUNK
+from raymoe.ops import backward_through
 from raymoe.ops.linear import compute_type, matmul
-from raymoe.ops.second_order import backward_through
-
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -17,6 +16,10 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
     dtype = compute_type(hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         return _ChunkedLoss.apply(hidden, weight, targets, dtype, torch.is_grad_enabled())
+
+
+def plain_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -50,8 +53,6 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, grad_x, grad_w = ctx.saved_tensors
         if torch.is_grad_enabled():
-            grads = backward_through(
-                lambda x, w: F.cross_entropy(x @ w.T, targets, reduction="sum"), (hidden, weight), grad
-            )
+            grads = backward_through(lambda x, w: plain_cross_entropy(x, w, targets), (hidden, weight), grad)
             return *grads, None, None, None
         return grad_x.to(hidden.dtype) * grad, grad_w * grad, None, None, None

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raymoe.ops.second_order import backward_through
+from raymoe.ops import backward_through
 
 
 class RMSNorm(nn.Module):
@@ -20,10 +20,13 @@ class RMSNorm(nn.Module):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, weight.dtype))
-    if x.is_cpu and not torch.compiler.is_compiling():
-        return _CpuRMSNorm.apply(wide, weight, eps).to(x.dtype)
-    return F.rms_norm(wide, weight.shape, weight, eps).to(x.dtype)
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return plain_rms_norm(x, weight, eps)
+    return _CpuRMSNorm.apply(x.to(torch.promote_types(x.dtype, weight.dtype)), weight, eps).to(x.dtype)
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.to(torch.promote_types(x.dtype, weight.dtype)), weight.shape, weight, eps).to(x.dtype)
 
 
 class _CpuRMSNorm(torch.autograd.Function):
@@ -40,7 +43,7 @@ class _CpuRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *backward_through(lambda x, w: F.rms_norm(x, w.shape, w, ctx.eps), (x, weight), grad), None
+            return *backward_through(lambda x, w: plain_rms_norm(x, w, ctx.eps), (x, weight), grad), None
         grad, scale = grad.contiguous(), scale.contiguous()
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, True, False]

@@ -19,10 +19,12 @@ def rotary_tables(length: int, head_dim: int, theta: float, like: Tensor) -> Rot
 
 def rotate(x: Tensor, rotary: Rotary) -> Tensor:
     """Turns [B, L, heads, head_dim] by each position's angles."""
-    if torch.compiler.is_compiling():
-        first, second = x.chunk(2, dim=-1)
-        return (x * rotary.cos + torch.cat([-second * rotary.sin, first * rotary.sin], dim=-1)).to(x.dtype)
-    return _Rotate.apply(x, rotary.cos, rotary.sin, 1)
+    return plain_rotate(x, rotary) if torch.compiler.is_compiling() else _Rotate.apply(x, rotary.cos, rotary.sin, 1)
+
+
+def plain_rotate(x: Tensor, rotary: Rotary) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return (x * rotary.cos + torch.cat([-second * rotary.sin, first * rotary.sin], dim=-1)).to(x.dtype)
 
 
 class _Rotate(torch.autograd.Function):

@@ -7,11 +7,11 @@ one branch's backward, or at the end of backward. Each of these moments is added
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from raymoe.config.hardware import LOGITS_PER_CHUNK
 from raymoe.config.sizes import sizes
 from raymoe.plan.branches import Branch, branches
 from raymoe.plan.workload import Workload
 
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # the loss's own, whose module would load torch
 INTEGER = 8  # bytes of a value of a coupled stream
 
 

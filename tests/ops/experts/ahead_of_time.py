@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from raymoe.ops.experts import fused, tiles
+from raymoe.ops.experts import fused
 from raymoe.ops.experts.routes import RoutingPlan
 from tests.ops.experts.cases import differentiate
 
@@ -41,7 +41,7 @@ def compile_launches(architecture, dtype, *, tokens=24_576, width=1536, experts=
     with (
         torch.device("meta"),
         mock.patch.object(fused, "_launch", launch),
-        mock.patch.object(tiles, "generation", lambda device: architecture // 10),
+        mock.patch.object(fused, "generation", lambda device: architecture // 10),
     ):
         inputs = {
             "x": torch.empty(tokens, width, dtype=dtype),

@@ -11,16 +11,13 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from raymoe.config import ConfigError
-from raymoe.ops.experts.tiles import TILES, Tile, Tiles
 from tests.ops.experts import cases
 from tests.ops.experts.cases import CASES, INPUTS, SPARSE, Case
 from tests.ops.experts.interpreter import start_interpreter
 
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
 
 KIB = 1024
-SMALLEST = Tile(16, 16, 16, warps=1, stages=1, sweep=2)
-SMALL_TILES = Tiles(SMALLEST, SMALLEST, SMALLEST, SMALLEST)
 
 
 def process(initializer=None):
@@ -51,7 +48,10 @@ def compile_launches(*args, **kwargs):
 
 
 def check(case, dtype, tiles, needs=INPUTS):
-    with mock.patch("raymoe.ops.experts.fused.tiles_for", lambda x: tiles):
+    from raymoe.ops.experts import fused
+
+    smallest = fused.Tiles(*[fused.Tile(16, 16, 16, warps=1, stages=1, sweep=2)] * 4)
+    with mock.patch.object(fused, "tiles_for", lambda _: smallest if tiles == "smallest" else fused.TILES[tiles]):
         cases.check_against_reference(triton_experts, *case.draw(dtype), needs)
 
 
@@ -73,30 +73,30 @@ def fake_output_shape():
 
 @pytest.mark.parametrize("case", CASES)
 def test_output_and_gradients_match_the_reference(interpreted, case):
-    interpreted(check, CASES[case], torch.float32, TILES["sm_90"])
+    interpreted(check, CASES[case], torch.float32, "sm_90")
 
 
 @pytest.mark.parametrize("case", ["whole tiles", "odd width and hidden", "empty experts and unrouted tokens"])
 def test_half_precision_on_the_portable_tiles_matches_the_reference(interpreted, case):
-    interpreted(check, CASES[case], torch.float16, TILES["portable"])
+    interpreted(check, CASES[case], torch.float16, "portable")
 
 
 def test_the_fp32_tiles_match_the_reference(interpreted):
-    interpreted(check, CASES["odd width and hidden"], torch.float32, TILES["fp32"])
+    interpreted(check, CASES["odd width and hidden"], torch.float32, "fp32")
 
 
 @pytest.mark.parametrize("counts", [(16, 16, 32), (15, 17, 1, 0, 31), (0, 0, 0, 0, 33), (1,) * 4], ids=str)
 def test_every_route_is_covered_wherever_experts_meet_the_tiles(interpreted, counts):
-    interpreted(check, Case(tokens=33, width=20, hidden=20, counts=counts), torch.float32, SMALL_TILES)
+    interpreted(check, Case(tokens=33, width=20, hidden=20, counts=counts), torch.float32, "smallest")
 
 
 def test_several_programs_can_each_sweep_several_tiles(interpreted):
-    interpreted(check, Case(tokens=17, width=52, hidden=20, counts=(17, 3)), torch.float32, SMALL_TILES)
+    interpreted(check, Case(tokens=17, width=52, hidden=20, counts=(17, 3)), torch.float32, "smallest")
 
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_one_input_alone_can_need_a_gradient(interpreted, name):
-    interpreted(check, SPARSE, torch.float32, TILES["fp32"], needs=(name,))
+    interpreted(check, SPARSE, torch.float32, "fp32", needs=(name,))
 
 
 def test_the_incoming_gradient_can_be_a_broadcast(interpreted):

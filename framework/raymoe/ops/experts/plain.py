@@ -1,25 +1,25 @@
 """The experts in ordinary differentiable operators: slow, and the source of every kernel's second derivatives."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raymoe.ops import backward_through
 from raymoe.ops.experts.routes import add_rows_, take_rows
-from raymoe.ops.second_order import backward_through
+
+
+def plain_experts(x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, token: Tensor, counts: list[int]) -> Tensor:
+    outputs = []
+    for rows, gate, up, down in zip(take_rows(x, token).split(counts), gates.split(counts), w_in, w_out, strict=True):
+        a, b = F.linear(rows, up).chunk(2, dim=1)
+        outputs.append(F.linear((F.silu(a) * b * gate[:, None]).to(x.dtype), down))
+    return add_rows_(torch.zeros_like(x), token, torch.cat(outputs))
 
 
 def differentiable_backward(
     x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, token: Tensor, counts: list[int], grad: Tensor
 ) -> list[Tensor | None]:
     """The gradients of x, gates, w_in and w_out, with a graph."""
-
-    def plain(x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
-        outputs = []
-        for rows, gate, up, down in zip(
-            take_rows(x, token).split(counts), gates.split(counts), w_in, w_out, strict=True
-        ):
-            a, b = F.linear(rows, up).chunk(2, dim=1)
-            outputs.append(F.linear((F.silu(a) * b * gate[:, None]).to(x.dtype), down))
-        return add_rows_(torch.zeros_like(x), token, torch.cat(outputs))
-
-    return backward_through(plain, (x, gates, w_in, w_out), grad)
+    return backward_through(functools.partial(plain_experts, token=token, counts=counts), (x, gates, w_in, w_out), grad)

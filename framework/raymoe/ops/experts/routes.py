@@ -1,4 +1,4 @@
-"""What the GPU kernels share: a plan's routes, indexed with no host sync, and inputs put in a form they can run."""
+"""The routing plan, and what the kernels share to follow it: its routes indexed with no host sync, and rows moved."""
 
 from dataclasses import dataclass
 
@@ -48,6 +48,7 @@ def refuse_fp64(x: Tensor, kernel: str) -> None:
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """The index may repeat. Each device has a different operator whose sums, here in backward, keep a fixed order."""
     return x[index] if x.is_cuda else x.index_select(0, index)
 
 

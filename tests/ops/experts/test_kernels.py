@@ -1,14 +1,17 @@
+"""The experts' kernels that run on a CPU, and their plain twin, against one naive reference."""
+
 import functools
-import threading
 
 import pytest
 import torch
 
 from raymoe import MoE
 from raymoe.config import ConfigError
-from raymoe.ops import lanes, library
+from raymoe.ops import library, thread_pool
 from raymoe.ops.experts import choose_kernel
+from raymoe.ops.experts.grouped import grouped_experts
 from raymoe.ops.experts.looped import looped_experts, native_experts
+from raymoe.ops.experts.plain import plain_experts
 from tests.ops.experts import cases
 from tests.ops.experts.cases import CASES, INPUTS, SPARSE, Case, check_against_reference, differentiate
 
@@ -17,7 +20,7 @@ EVEN = Case(tokens=200, width=40, hidden=24, counts=(150, 0, 140, 145, 151, 3))
 WIDE = Case(tokens=600, width=530, hidden=270, counts=(515, 7))  # several blocks of the C matmul along every axis
 
 
-@pytest.fixture(params=["looped", "native"])
+@pytest.fixture(params=["looped", "native", "grouped"])
 def kernel(request):
     if request.param == "native":
         request.getfixturevalue("compiler")
@@ -29,17 +32,26 @@ def test_output_and_gradients_match_the_reference(kernel, case):
     check_against_reference(kernel, *case.draw(torch.float32))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_random_sizes_match_the_reference(kernel, seed):
-    torch.manual_seed(seed)
-    width, hidden, *counts = torch.randint(1, 70, (5,)).tolist()
-    check_against_reference(kernel, *Case(70, width, hidden, tuple(counts)).draw(torch.float32))
+@pytest.mark.parametrize("case", CASES)
+def test_the_plain_twin_matches_the_reference(case):
+    def plain(plan, **inputs):
+        return plain_experts(**inputs, token=plan.token, counts=plan.counts.tolist())
+
+    check_against_reference(plain, *CASES[case].draw(torch.float32))
 
 
-def test_bf16_matches_the_reference():
-    check_against_reference(looped_experts, *EVEN.draw(torch.bfloat16))
+def test_random_sizes_match_the_reference(kernel):
+    for width, hidden, *counts in torch.randint(1, 70, (20, 5)).tolist():
+        check_against_reference(kernel, *Case(70, width, hidden, tuple(counts)).draw(torch.float32))
 
 
+@pytest.mark.parametrize("kernel", [looped_experts, grouped_experts])
+@pytest.mark.parametrize("case", [*CASES.values(), EVEN], ids=[*CASES, "even"])
+def test_bf16_matches_the_reference(kernel, case):
+    check_against_reference(kernel, *case.draw(torch.bfloat16))
+
+
+@pytest.mark.slow
 def test_the_tiles_for_the_other_vector_width_match_the_reference(compiler, monkeypatch):
     floats = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
     monkeypatch.setattr(library, "build", functools.partial(library.build, f"{library.FLAGS} -DFLOATS={floats} -O1"))
@@ -74,24 +86,16 @@ def test_what_every_kernel_promises(kernel, check):
     check(kernel)
 
 
-def test_lanes_match_the_reference_repeat_their_bits_and_leave_the_thread_count(kernel, monkeypatch):
-    monkeypatch.setattr(lanes, "LEAST_WORK", 1)
+def test_two_threads_match_the_reference_and_repeat_their_bits(kernel, monkeypatch):
+    monkeypatch.setattr(thread_pool, "LEAST_WORK", 1)
     torch.set_num_threads(2)
     inputs, plan, d_y = EVEN.draw(torch.float32)
-    dealt = lanes.deal(EVEN.counts, 1, CPU)
-    assert dealt == [[4, 2, 5, 1], [0, 3]]
-    assert len(set(lanes.run_lanes(lambda _: threading.get_ident(), dealt))) == 2
-    assert (lanes.run_lanes(lambda _: torch.get_num_threads(), dealt), torch.get_num_threads()) == ([1, 1], 2)
+    assert len(thread_pool.split_jobs(EVEN.counts, 1, CPU)) == 2
     check_against_reference(kernel, inputs, plan, d_y)
     first, second = (differentiate(kernel, inputs, plan, d_y) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     with torch.inference_mode():
         assert torch.equal(kernel(plan=plan, **inputs), first["y"])
-
-
-def test_a_load_that_cannot_be_dealt_evenly_keeps_all_threads_together():
-    torch.set_num_threads(2)
-    assert lanes.deal([900, 50, 50], 2**24, CPU) == [[0, 1, 2]]
 
 
 def test_without_a_compiler_auto_uses_pytorch_and_native_says_why(compiler, monkeypatch):
@@ -108,3 +112,24 @@ def test_weights_of_the_wrong_shape_never_reach_the_c_code(compiler):
     layer.experts.w_in = torch.nn.Parameter(torch.ones(2, 6, 8))
     with pytest.raises(ValueError, match="fit w_out"):
         layer(torch.ones(1, 3, 8))
+
+
+def test_every_grouped_operand_has_the_address_that_cuda_demands(monkeypatch):
+    inputs, plan, d_y = SPARSE.draw(torch.bfloat16)
+    for name, tensor in inputs.items():
+        inputs[name] = torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+    grouped_mm, remainders = torch.nn.functional.grouped_mm, []
+
+    def watched(a, b, *, offs):
+        remainders.extend([a.data_ptr() % 16, b.data_ptr() % 16])
+        return grouped_mm(a, b, offs=offs)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", watched)
+    check_against_reference(grouped_experts, inputs, plan, d_y)
+    assert set(remainders) == {0}
+
+
+def test_the_grouped_kernel_refuses_fp64_with_a_way_out():
+    inputs, plan, _ = SPARSE.draw(torch.float64)
+    with pytest.raises(ConfigError, match="kernel=looped"):
+        grouped_experts(plan=plan, **inputs)

@@ -1,4 +1,4 @@
-// One SwiGLU expert, forward and backward. moe/kernels/one_expert.py has the same in PyTorch.
+// One SwiGLU expert, forward and backward. ops/experts/looped.py has the same in PyTorch.
 //
 // A library matmul needs the expert's rows gathered first and its results scattered afterwards, and every
 // elementwise step is one more pass. Here the matmul reads and adds to rows through an index.

@@ -130,7 +130,7 @@ void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool
         }
 }
 
-// For native/linear.py.
+// For ops/linear.py.
 void matmul(int64_t M, int64_t N, int64_t K, float *a, int64_t a_stride, int64_t a_transposed, float *b,
             int64_t b_stride, int64_t b_transposed, float *c) {
     product(M, N, K, (Matrix){a, a_stride, NULL, a_transposed}, (Matrix){b, b_stride, NULL, b_transposed},

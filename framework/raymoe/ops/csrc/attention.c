@@ -1,5 +1,5 @@
 // Causal attention of one sequence, from the fused projection to the mixed values: QK-norm, rotary positions, softmax.
-// model/attention.py has the same in PyTorch, whose CPU kernel also computes the masked half of short sequences.
+// `plain_attend` is the same in PyTorch, whose CPU kernel also computes the masked half of short sequences.
 //
 // A head stays in the cache throughout. Scores are held as [keys, queries], so a softmax runs down the columns.
 
@@ -8,7 +8,7 @@
 
 #include "product.h"
 
-enum { QUERIES = 64 };  // in a block, which sees only the keys up to its last query. native_attention.py has it too
+enum { QUERIES = 64 };  // in a block, which sees only the keys up to its last query. ops/attention.py has it too
 
 typedef struct {
     int64_t L, d;
