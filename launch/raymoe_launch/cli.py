@@ -10,15 +10,17 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn, TypeVar
 
 from raymoe.config import ConfigError, RaymoeError
+from raymoe.config.keys import Section
+from raymoe.config.overrides import parse_overrides
 from raymoe.config.yaml import to_yaml
 from raymoe.output import expendable_output, write
 from raymoe.signals import Interrupted, Signals
 from raymoe_launch import plan
 from raymoe_launch.compose import compose
-from raymoe_launch.options import Parser
-from raymoe_launch.reference import help_text
+from raymoe_launch.reference import help_text, key_entries
 
 # Each is a module of this package, imported only when it is chosen. It has `main(arguments)`, or else `run(config)`.
 TAKE_A_CONFIG = ("train", "gradcheck", "plan", "doctor")
@@ -36,6 +38,22 @@ COMMANDS = {
     "export": "Writes a run as a Hugging Face model.",
     "report": "Writes one HTML page on a run or a sweep.",
 }
+Options = TypeVar("Options", bound=Section)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, epilog: str) -> None:
+        super().__init__(
+            prog=f"launch {command}",
+            description=description,
+            epilog=epilog.replace("%", "%%"),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="from the lists below")
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. Keys are set as KEY=VALUE, without dashes; see `{self.prog} --help`.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -104,3 +122,10 @@ def config_parser(command: str, description: str, epilog: str) -> Parser:
     )
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="start from NAME.yaml, in DIR or else here")
     return parser
+
+
+def parse_options(schema: type[Options], command: str, arguments: Sequence[str]) -> Options:
+    """The schema's docstring opens the command's `--help`."""
+    keys = dict(schema.declared_keys())
+    parser = Parser(command, schema.__doc__ or "", "\n".join(["keys, with their defaults:", *key_entries(keys)]))
+    return schema.from_flat(parse_overrides(parser.parse_args(arguments).overrides, keys))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from raymoe.run.saved import read_run
+from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import RunOptions, note
-from raymoe_launch.options import parse_options
 
 OTHER_TEXT = ("data.path", "data.field", "data.prompt_field", "data.response_field", "data.bin_dtype")
 

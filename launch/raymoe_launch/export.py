@@ -14,8 +14,8 @@ from raymoe.pretrained.kept import GENERATION, KeptSource
 from raymoe.pretrained.settings import TokenIds, exported_settings
 from raymoe.pretrained.write import new_folder, write_json, write_model
 from raymoe.run.saved import SavedRun, read_run
+from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import ROUTER, RunOptions, note
-from raymoe_launch.options import parse_options
 
 if TYPE_CHECKING:  # what is refused is refused before torch is loaded
     from raymoe.inference import TrainedModel

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from raymoe.config import ConfigError, DataConfig
 from raymoe.config.keys import key
 from raymoe.run.saved import read_run
+from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import RunOptions, note
-from raymoe_launch.options import parse_options
 
 
 @dataclass

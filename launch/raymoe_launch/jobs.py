@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import Section, key
-from raymoe_launch.options import parse_options
+from raymoe_launch.cli import parse_options
 
 if TYPE_CHECKING:
     from raymoe.cluster.jobs import Job, Jobs

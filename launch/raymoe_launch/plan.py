@@ -1,6 +1,5 @@
 """`launch plan`."""
 
-import json
 import math
 import shlex
 import textwrap
@@ -9,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.overrides import parse_overrides, split
+from raymoe.config.overrides import parse_overrides, spelled, split
 from raymoe.config.sizes import sizes
 from raymoe.plan import PlanConfig, Prediction, predict, rank_layouts
 from raymoe_launch.compose import compose
+from raymoe_launch.reference import key_entries
 
 KEYS = dict(PlanConfig.declared_keys())
 LAYOUT = ("parallel.expert", "parallel.shard", "train.micro_batch", "model.memory")
@@ -22,11 +22,7 @@ GIB = 2**30
 
 
 def help_text() -> str:
-    entries = (
-        f"  {f'{name}={_plain(field.default)}':<31} {field.metadata['doc'].replace('`', '')}"
-        for name, field in KEYS.items()
-    )
-    keys = "\n".join(textwrap.fill(entry, 110, subsequent_indent=" " * 34) for entry in entries)
+    keys = "\n".join(key_entries(KEYS))
     return f"keys of this command, as in `launch plan model=7b cluster.workers=64 plan.gpu=H200`:\n{keys}\n\n"
 
 
@@ -117,7 +113,9 @@ def _show(columns: dict[str, Prediction], timed: bool = True) -> None:
 
 def _cells(prediction: Prediction, timed: bool) -> list[tuple[str, str]]:
     flat, memory, traffic, time = prediction.config.flat(), prediction.memory, prediction.traffic, prediction.time
-    rows = [(key, _plain(flat[key])) for key in ("cluster.workers", *LAYOUT, "model.recompute", "model.keep_delivered")]
+    rows = [
+        (key, spelled(flat[key])) for key in ("cluster.workers", *LAYOUT, "model.recompute", "model.keep_delivered")
+    ]
     rows.append((f"Peak of a worker, in {prediction.precision}", _bytes(memory.total)))
     rows += [(f"  {part}", _bytes(amount)) for part, amount in memory._asdict().items()]
     if timed:
@@ -136,7 +134,7 @@ def _suggest(best: Config, asked: Config, arguments: list[str]) -> None:
     before, after = asked.flat(), best.flat()
     chosen = [key for key in after if key in LAYOUT or after[key] != before[key]]
     kept = [word for word in arguments if word.lstrip("+").partition("=")[0] not in chosen]
-    command = shlex.join(["launch", "train", *kept, *(f"{key}={_plain(after[key])}" for key in chosen)])
+    command = shlex.join(["launch", "train", *kept, *(f"{key}={spelled(after[key])}" for key in chosen)])
     print(f"The fastest that fits:\n\n  {command}\n")
     if "train.global_batch" in chosen:
         print(f"The workers need a larger batch than {asked.train.global_batch}, and that does change the training.")
@@ -154,10 +152,6 @@ def _seconds(seconds: float) -> str:
 
 def _count(parameters: int) -> str:
     return f"{parameters / 1e9:.2f}B" if parameters >= 1e9 else f"{parameters / 1e6:.2f}M"
-
-
-def _plain(value: object) -> str:
-    return json.dumps(value).strip('"')
 
 
 def _say(text: str) -> None:

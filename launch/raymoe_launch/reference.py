@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
-import json
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from raymoe.config.keys import value_types
+from raymoe.config import Config
+from raymoe.config.keys import Role, value_types
+from raymoe.config.overrides import spelled
 from raymoe_launch.compose import PRESETS
 from raymoe_launch.yaml_files import KEYS, find_presets
 
@@ -19,6 +20,7 @@ INTRODUCTION = """\
 Set a key with `launch train KEY=VALUE`, and choose a preset in the same way. Keys win over presets.
 `launch train --cfg` prints the result. [running.md](running.md) covers your own config files.
 """
+ROLES_INTRODUCTION = "A key's role says whether it may change when a run [resumes or forks](runs.md#resuming)."
 EXAMPLES = {
     "train": ["data.path=corpus.txt cluster.workers=2 parallel.expert=2", "-m optim.lr=1e-3,3e-3 model.moe.top_k=1,2"],
     "gradcheck": ["cluster.workers=2 parallel.expert=2"],
@@ -35,15 +37,20 @@ def help_text(command: str = "train") -> str:
 
 
 def key_entries(keys: dict[str, dataclasses.Field[Any]]) -> list[str]:
-    return [_entry(f"{name}={_default(field)}", _meaning(field)) for name, field in keys.items()]
+    return [_entry(f"{name}={spelled(field.default)}", _meaning(field)) for name, field in keys.items()]
 
 
 def markdown() -> str:
     lines = [INTRODUCTION, "## Presets", "", "| Preset | |", "|---|---|"]
     lines += [f"| `{name}` | {description} |" for name, description in _presets()]
-    for section, keys in itertools.groupby(KEYS.items(), lambda item: item[0].rpartition(".")[0] or "Top level"):
-        lines += ["", f"## {section}", "", "| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
-        lines += [f"| `{name}` | `{_default(key)}` | {_takes(key)} | {key.metadata['doc']} |" for name, key in keys]
+    lines += ["", "## Roles", "", ROLES_INTRODUCTION, "", "| Role | |", "|---|---|"]
+    lines += [f"| {role.name.lower()} | {role.value[0].upper()}{role.value[1:]} |" for role in Role]
+    roles = Config.roles()
+    for section, names in itertools.groupby(KEYS, lambda name: name.rpartition(".")[0] or "Top level"):
+        lines += ["", f"## {section}", "", "| Key | Default | Takes | Role | Meaning |", "|---|---|---|---|---|"]
+        for name in names:
+            key, role = KEYS[name], roles[name].name.lower()
+            lines.append(f"| `{name}` | `{spelled(key.default)}` | {_takes(key)} | {role} | {key.metadata['doc']} |")
     return "\n".join(lines)
 
 
@@ -52,10 +59,6 @@ def _presets() -> Iterator[tuple[str, str]]:
         for name, file in files.items():
             comments = (line[2:] for line in file.read_text().splitlines() if line.startswith("# "))
             yield f"{group}={name}", next((line for line in comments if not line.startswith("@")), "")
-
-
-def _default(field: dataclasses.Field[Any]) -> str:
-    return json.dumps(field.default).strip('"')
 
 
 def _takes(field: dataclasses.Field[Any]) -> str:

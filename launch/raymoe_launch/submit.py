@@ -21,7 +21,7 @@ from raymoe_launch.compose import PRESETS, compose, resolve
 from raymoe_launch.jobs import COMMAND_LABEL, command_line, connect, ours
 from raymoe_launch.reference import help_text
 from raymoe_launch.search import Search
-from raymoe_launch.wandb_settings import user_settings
+from raymoe_launch.tracking import user_settings
 from raymoe_launch.yaml_files import find_presets
 
 DIGEST_LABEL = "raymoe.digest"

@@ -1,4 +1,4 @@
-"""`launch train -m`: runs a sweep's trials on one cluster, as many at a time as fit."""
+"""`launch train -m`: runs a sweep's trials on one cluster, as many at a time as fit, and shows how they ended."""
 
 import contextlib
 import hashlib
@@ -10,6 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+from rich.table import Column, Table
+
 from raymoe.cluster import Cluster, Interrupted
 from raymoe.config import ClusterConfig, Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.saving import check_location
@@ -19,32 +22,31 @@ from raymoe.run.lock import locked
 from raymoe.storage import StoragePath
 from raymoe.train.events import Event, Logged, Report
 from raymoe_launch.search import Point, Search, swept_values
-from raymoe_launch.sweep_folder import SweepFolder, Trial, read_sweep
-from raymoe_launch.sweep_terminal import printable, show_outcome, show_ranking
-from raymoe_launch.terminal import RunView, Screen
+from raymoe_launch.sweep_folder import SweepFolder, Trial, read_sweep, swept_keys
 from raymoe_launch.tracking import Tracker
-from raymoe_launch.train import advise
+from raymoe_launch.train import RunView, Screen, advise
 
 TICK_S = 0.2  # how soon a signal is noticed
+PIPE_WIDTH = 10_000  # a file has no right edge
 
 
 def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None:
     search = Search(overrides, folder, name)
-    place = sweep_place(search)
-    place.check_reachable("run.dir")
+    sweep_dir = sweep_dir_of(search)
+    sweep_dir.check_reachable("run.dir")
     address = ClusterConfig(address=search.values["cluster.address"]).address
-    with locked(place) as lock, Cluster(address) as cluster:
+    with locked(sweep_dir) as lock, Cluster(address) as cluster:
         sweep_folder = SweepFolder(lock, search.fixed)
         grid = [swept_values(swept) for swept in search.grid()]
         # Optuna's sampler is seeded, so it asks for its earlier trials again.
         sweep_folder.check_finished(lambda each: each in grid if grid else [*each] == search.keys, search.config_of)
         sweep = Sweep(search, sweep_folder, cluster)
         if address:  # one that does not answer costs one timeout, and not one for each trial
-            cluster.place(ClusterConfig(device="cpu", wait_s=1))
+            cluster.sweep_dir(ClusterConfig(device="cpu", wait_s=1))
         sweep.run()
 
 
-def sweep_place(search: Search) -> StoragePath:
+def sweep_dir_of(search: Search) -> StoragePath:
     """By default it follows from which keys are swept, and not from their values, so that a grid can grow."""
     given = search.values["run.dir"]
     check_location("run.dir", given)
@@ -55,8 +57,8 @@ def sweep_place(search: Search) -> StoragePath:
         identity = " ".join([search.sweeper, *search.keys, name])
         return StoragePath(f"runs/sweep-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
 
-    def stored(place: StoragePath) -> Mapping[str, Any] | None:
-        return sweep[0] if (sweep := read_sweep(place)) else None
+    def stored(sweep_dir: StoragePath) -> Mapping[str, Any] | None:
+        return sweep[0] if (sweep := read_sweep(sweep_dir)) else None
 
     return StoragePath(given) if given else find_default_folder(search.fixed, named, stored)
 
@@ -88,7 +90,7 @@ class Sweep:
         if not self._begun:
             same = len({trial.error for trial in failed}) == 1
             raise ConfigError(f"{'' if same else f'No trial can run. With {failed[0].label}: '}{failed[0].error}")
-        self._conclude(f"Results are in {self._folder.place}: results.csv, and a folder for each trial.")
+        self._conclude(f"Results are in {self._folder.dir}: results.csv, and a folder for each trial.")
         if failed:
             raise TrainingError(f"{len(failed)} of {len(self._trials)} trials failed. The same command retries them.")
 
@@ -129,20 +131,20 @@ class Sweep:
         if wanted == 1:
             return None, Fraction(1)
         with contextlib.suppress(ConfigError):
-            while self._cluster.fits(Config.from_flat(config.flat() | {"cluster.threads": threads + 1})) >= wanted:
+            while self._cluster.fits(config.with_keys({"cluster.threads": threads + 1})) >= wanted:
                 threads += 1
         return threads, Fraction(1, wanted)
 
     def _in_the_sweep(self, config: Config, trial: Trial, threads: int | None) -> Config:
-        place, wandb = self._folder.place, config.wandb
+        sweep_dir, wandb = self._folder.dir, config.wandb
         own = {
-            "run.dir": str(place / trial.folder),
-            "data.cache": config.data.cache or str(place / "tokens"),
+            "run.dir": str(sweep_dir / trial.folder),
+            "data.cache": config.data.cache or str(sweep_dir / "tokens"),
             "cluster.threads": threads,
-            "wandb.group": wandb.group or place.name,
+            "wandb.group": wandb.group or sweep_dir.name,
             "wandb.name": f"{wandb.name} {trial.label}" if wandb.name else trial.label,
         }
-        return self._folder.for_trial(trial, Config.from_flat(config.flat() | own))
+        return self._folder.for_trial(trial, config.with_keys(own))
 
     def _train(self, trial: Trial, config: Config) -> None:
         earlier: list[Run] = []
@@ -182,7 +184,7 @@ class Sweep:
         with self._changed:
             if not self._begun:
                 self._begun, count = True, self._search.trials
-                self._screen.console.print(f"Sweep of {count} trial{'s' * (count > 1)} in {self._folder.place}")
+                self._screen.console.print(f"Sweep of {count} trial{'s' * (count > 1)} in {self._folder.dir}")
                 for refused in self._trials.values():
                     if refused.status == "failed":
                         show_outcome(self._screen.console, refused)
@@ -221,7 +223,7 @@ class Sweep:
 
     def _keep_results(self, results: bytes) -> None:
         if any(trial.status == "finished" for trial in self._trials.values()):
-            (self._folder.place / "optimization_results.yaml").write_bytes(results)
+            (self._folder.dir / "optimization_results.yaml").write_bytes(results)
 
     def _conclude(self, farewell: str) -> None:
         self._screen.stop()
@@ -231,3 +233,38 @@ class Sweep:
             self._folder.save_table()
             show_ranking(self._screen.console, self._folder.ranked())
         self._screen.console.print(farewell)
+
+
+def show_outcome(console: Console, trial: Trial, earlier: bool = False, saved: bool = False) -> None:
+    if trial.status == "failed":
+        outcome = f"Failed: {trial.error}"
+    elif trial.status == "finished":
+        outcome = f"{'Already finished' if earlier else 'Finished'}: step {trial.step}  val_loss {_loss(trial)}"
+    else:
+        outcome = "Stopped, and saved." if saved else "Stopped without saving."
+    console.print(f"{printable(trial.label)}: {outcome}", style="red" if trial.status == "failed" else "bold")
+
+
+def show_ranking(console: Console, trials: Sequence[Trial]) -> None:
+    keys = swept_keys(trials)
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("rank", "val_loss", "step")]
+    texts = [Column(printable(key), overflow="fold") for key in keys]
+    table = Table(*numbers, Column("status", no_wrap=True), *texts, box=None, pad_edge=False)
+    for rank, trial in enumerate(trials, 1):
+        position = str(rank) if trial.status == "finished" else "-"
+        values = [printable(trial.overrides.get(key, "-")) for key in keys]
+        table.add_row(position, _loss(trial), str(trial.step or "-"), trial.status, *values)
+    wide = Console(markup=False, emoji=False, highlight=False, width=None if console.is_terminal else PIPE_WIDTH)
+    wide.print("", table, "", sep="\n")
+    for trial in trials:
+        if trial.error:
+            first, *rest = trial.error.splitlines()  # a traceback was shown when it happened, and ends with the cause
+            console.print(f"{printable(trial.label)} failed: {' ... '.join([first, *rest[-1:]])}")
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _loss(trial: Trial) -> str:
+    return "-" if trial.val_loss is None else f"{trial.val_loss:.4f}"

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from raymoe.config import Config, ConfigError, TrainingError
-from raymoe.config.keys import AUTO
+from raymoe.config.keys import AUTO, Role
 from raymoe.config.overrides import spelled
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run.folder import check_finished
@@ -20,9 +20,10 @@ from raymoe.run.keys import changed_keys, decides_result, fill_auto, resolve_aut
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import SWEEP, SavedRun, find_run
 from raymoe.storage import StoragePath
+from raymoe_launch.search import label
 
 ConfigOf = Callable[[Mapping[str, str]], Config]  # what this command makes of a trial's overrides
-SET_BY_THE_SWEEP = ("wandb.", "data.cache", "cluster.threads")
+ROLES = Config.roles()
 MAX_NAME = 120
 
 
@@ -38,19 +39,17 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.overrides.items()) or self.folder
+        return label(self.overrides) or self.folder
 
 
 class SweepFolder:
     def __init__(self, lock: RunLock, fixed: Mapping[str, Any]) -> None:
         """`fixed` are the keys that this command gives all of its trials."""
-        self.place, self._lock, self._saved = lock.folder, lock, False
-        auto, earlier = read_sweep(self.place) or ({}, None)
-        taken = [name for name in ("run.json", "results.csv") if (self.place / name).exists()]
+        self.dir, self._lock, self._saved = lock.folder, lock, False
+        auto, earlier = read_sweep(self.dir) or ({}, None)
+        taken = [name for name in ("run.json", "results.csv") if (self.dir / name).exists()]
         if earlier is None and taken:
-            raise ConfigError(
-                f"run.dir={self.place} is not a sweep's folder, yet holds {taken[0]}. Use another run.dir."
-            )
+            raise ConfigError(f"run.dir={self.dir} is not a sweep's folder, yet holds {taken[0]}. Use another run.dir.")
         # A trial that never got a folder has left nothing to come back to.
         self._trials = {trial.folder: trial for trial in earlier or () if trial.step is not None}
         for trial in self._trials.values():
@@ -72,7 +71,7 @@ class SweepFolder:
                 check_finished(saved, step, resolve_auto(config, saved, step))
 
     def claim(self, overrides: dict[str, str], config: Config | None) -> Trial:
-        """The trial with these overrides. One with the same config is the same, as when `k=1` has become `k=1,2`."""
+        """The trial with these overrides. One with the same results is the same, as when `k=1` has become `k=1,2`."""
         free = [trial for trial in self._trials.values() if trial.folder not in self._claimed]
         same = [trial for trial in free if trial.overrides == overrides]
         if config and not same and (others := [each for each in free if each.overrides.keys() != overrides.keys()]):
@@ -99,7 +98,7 @@ class SweepFolder:
             with suppress(ConfigError):
                 stored = saved.config.flat() if saved else {}
                 names = _differences(saved, self._resolved(config_of(trial.overrides))) if saved else []
-                shown = [name for name in names if decides_result(name) or name == "eval.sequences"]
+                shown = [name for name in names if ROLES[name] is not Role.NEUTRAL]
                 trial.differs = {name: spelled(stored[name]) for name in shown if name != "train.steps"}
 
     def _resolved(self, config: Config) -> Config:
@@ -108,12 +107,12 @@ class SweepFolder:
     def _is_trained_with(self, trial: Trial, config: Config, overrides: dict[str, str]) -> bool:
         saved, swept = self._earlier.get(trial.folder), trial.overrides | overrides
         return saved is not None and all(
-            name.startswith(SET_BY_THE_SWEEP) and name not in swept for name in _differences(saved, config)
+            ROLES[name] is Role.NEUTRAL and name not in swept for name in _differences(saved, config)
         )
 
     def _run(self, folder: str) -> SavedRun | None:
         with suppress(ConfigError):  # the trial says so, if it is trained
-            if (saved := find_run(self.place / folder)) and saved.has_begun:
+            if (saved := find_run(self.dir / folder)) and saved.has_begun:
                 return saved
         return None
 
@@ -123,14 +122,14 @@ class SweepFolder:
     def check_held(self) -> None:
         """The lock stays with a folder that is moved."""
         with suppress(FileNotFoundError, ValueError):
-            if not self._saved or read_stored(self.place / SWEEP, "sweep")["token"] == self._lock.owner:
+            if not self._saved or read_stored(self.dir / SWEEP, "sweep")["token"] == self._lock.owner:
                 return
-        raise TrainingError(f"run.dir={self.place} was removed, moved or taken over, so this sweep stops.")
+        raise TrainingError(f"run.dir={self.dir} was removed, moved or taken over, so this sweep stops.")
 
     def save(self) -> None:
         self.check_held()
         trials = [vars(trial) for trial in _ranked(self._trials.values())]
-        write_stored(self.place / SWEEP, "sweep", {"token": self._lock.owner, "auto": self._auto, "trials": trials})
+        write_stored(self.dir / SWEEP, "sweep", {"token": self._lock.owner, "auto": self._auto, "trials": trials})
         self._saved = True
 
     def save_table(self) -> None:
@@ -138,21 +137,21 @@ class SweepFolder:
         keys = swept_keys(trials)
         rows: list[list[object]] = [["rank", "val_loss", "step", "status", *keys, "folder", "error"]]
         for rank, trial in enumerate(trials, 1):
-            place = rank if trial.status == "finished" else None
+            position = rank if trial.status == "finished" else None
             values = [trial.overrides.get(key) for key in keys]
-            rows.append([place, trial.val_loss, trial.step, trial.status, *values, trial.folder, trial.error])
+            rows.append([position, trial.val_loss, trial.step, trial.status, *values, trial.folder, trial.error])
         csv.writer(text).writerows([_no_formula(cell) for cell in row] for row in rows)
-        (self.place / "results.csv").write_bytes(text.getvalue().encode(errors="backslashreplace"))
+        (self.dir / "results.csv").write_bytes(text.getvalue().encode(errors="backslashreplace"))
 
 
-def read_trials(place: StoragePath) -> list[Trial] | None:
+def read_trials(sweep_dir: StoragePath) -> list[Trial] | None:
     """A sweep's trials as its table shows them, best first, or None if the folder is not a sweep's."""
-    return _shown(sweep[1]) if (sweep := read_sweep(place)) else None
+    return _shown(sweep[1]) if (sweep := read_sweep(sweep_dir)) else None
 
 
-def read_sweep(place: StoragePath) -> tuple[dict[str, Any], list[Trial]] | None:
+def read_sweep(sweep_dir: StoragePath) -> tuple[dict[str, Any], list[Trial]] | None:
     """What `auto` stands for in it, and its trials."""
-    file = place / SWEEP
+    file = sweep_dir / SWEEP
     if not file.exists():
         return None
     try:

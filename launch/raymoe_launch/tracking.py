@@ -1,5 +1,6 @@
-"""Mirrors a run's metrics.jsonl to one W&B run, from a thread, so that W&B can neither slow nor stop the training."""
+"""Copies a run's metrics.jsonl to one W&B run, from a thread, so that W&B can neither slow nor stop the training."""
 
+import configparser
 import contextlib
 import dataclasses
 import math
@@ -19,7 +20,6 @@ import psutil
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run.folder import Run
 from raymoe.train.events import Event, Logged, Notice, Report, Started
-from raymoe_launch.wandb_settings import most_private, user_settings
 
 CONNECT_TIMEOUT_S = 15
 UPLOAD_TIMEOUT_S = 30
@@ -28,6 +28,9 @@ RETRY_AFTER_S = 600  # so that a dead server does not cost each trial of a sweep
 ID_FILE = "wandb.json"  # only in a run whose first W&B run was superseded
 RESULTS = ("loss", "val_loss", "lr")
 SAME = 1e-3  # a step that is repeated on a GPU or on another layout rounds differently, by less than a chart shows
+# Where a run goes, and what goes with it. They mean the same on another machine.
+PORTABLE = ("mode", "base_url", "entity", "disable_code", "disable_git", "save_code", "ignore_globs", "error_reporting")
+MOST_PRIVATE_FIRST = ("disabled", "offline", "online")
 
 
 class Tracker:
@@ -44,8 +47,8 @@ class Tracker:
         self._settings: dict[str, Any] = {}
         self._shown: dict[int, tuple[float, ...]] = {}  # the results that the server has, if it has the step
         self._events: queue.SimpleQueue[int | Logged | None] = queue.SimpleQueue()  # a number is a step to start from
-        self._thread = threading.Thread(target=self._mirror_or_warn, daemon=True)
-        self._mirror: Any = None
+        self._thread = threading.Thread(target=self._copy_or_warn, daemon=True)
+        self._wandb_run: Any = None
         self._services: list[psutil.Process] = []
         self._next_step = self._exit_code = 0
 
@@ -94,7 +97,7 @@ class Tracker:
             self._thread.start()
         self._events.put(step)
 
-    def _mirror_or_warn(self) -> None:
+    def _copy_or_warn(self) -> None:
         events = iter(self._events.get, None)  # stays at its end, where the queue would wait
         try:
             self._incomplete.parent.mkdir(exist_ok=True)
@@ -119,20 +122,20 @@ class Tracker:
                     self._send([event.record])
             self._send(self._run.records())  # a worker that died may have written more than it reported
         finally:
-            if self._mirror is not None:
-                self._mirror.finish(self._exit_code)
+            if self._wandb_run is not None:
+                self._wandb_run.finish(self._exit_code)
 
     def _replace_lost_service(self) -> bool:
         """Ray Jobs and systemd signal every process of a command, which ends W&B's own while the run still saves."""
         import wandb
 
-        if self._mirror is None or psutil.wait_procs(self._services, SERVICE_EXIT_S)[1]:
+        if self._wandb_run is None or psutil.wait_procs(self._services, SERVICE_EXIT_S)[1]:
             return False
         with self._connecting:
             if not _services():  # or another run has replaced it
                 with contextlib.suppress(Exception, SystemExit):  # it passes on how the process ended
                     wandb.teardown()
-        self._mirror = None
+        self._wandb_run = None
         self._go_back_to(self._next_step - 1)
         self._send(self._run.records())
         return True
@@ -140,15 +143,15 @@ class Tracker:
     def _go_back_to(self, step: int) -> None:
         """W&B takes no step back. A file is written anew, and for a server see `_keep_true`."""
         replaced: list[Path] = []
-        if self._mirror is not None and self._offline and self._next_step > step + 1:
-            outdated, self._mirror = self._mirror, None
+        if self._wandb_run is not None and self._offline and self._next_step > step + 1:
+            outdated, self._wandb_run = self._wandb_run, None
             outdated.finish()
-        if self._mirror is None:
+        if self._wandb_run is None:
             replaced = list((self._run.scratch / "wandb").glob(f"offline-run-*-{self._run.id}*"))
             with self._connecting:
-                self._mirror, self._services = self._connect(), _services()
+                self._wandb_run, self._services = self._connect(), _services()
             # The server may hold steps from before a crash. `step` of a resumed run is 0, and does not tell.
-            self._next_step = self._mirror.summary.get("step", -1) + 1
+            self._next_step = self._wandb_run.summary.get("step", -1) + 1
         self._send(record for record in self._run.records() if record["step"] <= step)
         for folder in replaced:
             shutil.rmtree(folder, ignore_errors=True)
@@ -164,7 +167,7 @@ class Tracker:
         self._report(Notice(f"Step {step} is not as W&B has it, so that run is tagged superseded, and a new one made."))
         self._id = f"{self._run.id}-{secrets.token_hex(3)}"
         write_stored(self._run.dir / ID_FILE, "wandb", {"id": self._id})
-        outdated, self._mirror = self._mirror, None
+        outdated, self._wandb_run = self._wandb_run, None
         outdated.tags = (*(outdated.tags or ()), "superseded")
         outdated.finish()
         self._go_back_to(step - 1)
@@ -173,34 +176,30 @@ class Tracker:
         for record in records:
             if record["step"] >= self._next_step:
                 finite = {name: value for name, value in record.items() if value is not None}
-                self._mirror.log(finite, record["step"], commit=True)
+                self._wandb_run.log(finite, record["step"], commit=True)
                 self._next_step = record["step"] + 1
                 if not self._offline:
                     self._shown[record["step"]] = _results(record)
 
     def _connect(self) -> Any:
-        if not self._offline and (mirror := self._try_online()) is not None:
-            self._report(Notice(f"W&B: {mirror.url}"))
-            return mirror
+        if not self._offline and (wandb_run := self._try_online()) is not None:
+            self._report(Notice(f"W&B: {wandb_run.url}"))
+            return wandb_run
         self._offline = True
-        mirror = self._open("offline")
-        self._report(Notice(f"W&B is offline. To upload later: wandb sync {shlex.quote(mirror.settings.sync_dir)}"))
-        return mirror
+        wandb_run = self._open("offline")
+        self._report(Notice(f"W&B is offline. To upload later: wandb sync {shlex.quote(wandb_run.settings.sync_dir)}"))
+        return wandb_run
 
     def _try_online(self) -> Any:
         import wandb
-        from wandb.sdk.lib import wbauth
 
         server = self._settings.get("base_url", wandb.setup().settings.base_url)
         if server not in self._failed or time.monotonic() > self._failed[server][0] + RETRY_AFTER_S:
             try:
-                # `wandb.init` would prompt for a missing key, and `wandb.login` rewrites the user's settings.
-                has_key = wbauth.authenticate_session(host=server, source="raymoe", prompt=False)
-                return self._open("online") if has_key else None
+                return self._open("online") if has_key(server) else None
             except Exception as error:
                 self._failed[server] = (time.monotonic(), _summary(error))
-                # The attempt would go on retrying under this id. `wandb.teardown` would end the other runs too.
-                wandb.setup().assert_service().inform_finish(self._id)
+                abandon(self._id)
         self._report(Notice(f"W&B cannot be used online ({self._failed[server][1]})."))
         return None
 
@@ -244,3 +243,55 @@ def _summary(error: Exception) -> str:
     text = f"{type(error).__name__}: {error}".partition("\n")[0]
     key = os.environ.get("WANDB_API_KEY")
     return text.replace(key, "***") if key else text
+
+
+def user_settings() -> dict[str, str]:
+    """By W&B's names. As in W&B, a variable wins over a folder's file, and that over the global one."""
+    import wandb
+
+    system = os.path.expanduser(Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings"))
+    # `wandb offline` writes to WANDB_DIR, where `wandb.init` does not look. And that drops a file with one stale key.
+    folders = [os.getcwd(), *filter(None, [os.environ.get("WANDB_DIR")])]
+    workspaces = [wandb.Settings(root_dir=each).settings_workspace for each in folders]
+    files = [_read_settings(system) | _read_settings(workspace) for workspace in workspaces]
+    settings = {name: file[name] for file in files for name in PORTABLE if file.get(name)}
+    if "mode" in settings:
+        settings["mode"] = most_private(*(file.get("mode") for file in files))
+    settings |= {name: value for name in PORTABLE if (value := os.environ.get(f"WANDB_{name.upper()}"))}
+    if os.environ.get("WANDB_DISABLED", "").lower() not in ("", "0", "false", "no", "off"):
+        settings["mode"] = "disabled"
+    return settings
+
+
+def most_private(*modes: str | None) -> str:
+    """Only a mode that is known to upload does so: `dryrun` and a misspelt one are offline."""
+    meanings = {"disabled": "disabled", "online": "online", "run": "online", "shared": "online"}
+    meant = [meanings.get(mode.strip().lower(), "offline") for mode in modes if mode]
+    return min(meant, key=MOST_PRIVATE_FIRST.index, default="online")
+
+
+def _read_settings(file: str) -> dict[str, str]:
+    """As in W&B, a file that cannot be read counts as empty."""
+    parser = configparser.ConfigParser()
+    try:
+        parser.read(file)
+        return dict(parser.items("default"))
+    except configparser.Error:
+        return {}
+
+
+# The two calls below are W&B's private ones. tests/launch/test_watching.py fails if either moves.
+
+
+def has_key(server: str) -> bool:
+    """`wandb.init` would prompt for a missing key, and `wandb.login` rewrites the user's settings."""
+    from wandb.sdk.lib import wbauth
+
+    return wbauth.authenticate_session(host=server, source="raymoe", prompt=False) is not None
+
+
+def abandon(run_id: str) -> None:
+    """A `wandb.init` that timed out goes on retrying under this id. `wandb.teardown` would end the other runs too."""
+    import wandb
+
+    wandb.setup().assert_service().inform_finish(run_id)

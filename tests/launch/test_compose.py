@@ -11,9 +11,9 @@ from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.config.yaml import to_yaml
 from raymoe.pretrained.describe import describe
+from raymoe_launch.cli import parse_options
 from raymoe_launch.compose import PRESETS, compose
 from raymoe_launch.generate import GenerateOptions
-from raymoe_launch.options import parse_options
 from raymoe_launch.yaml_files import find_presets
 
 

@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 
 from raymoe.config import ConfigError
 from raymoe_launch.search import Search, swept_values
-from raymoe_launch.sweep import sweep_place
+from raymoe_launch.sweep import sweep_dir_of
 
 OPTUNA = ["hydra/sweeper=optuna", "optim.lr=tag(log,interval(1e-4,1e-2))"]
 
@@ -87,7 +87,7 @@ def test_the_time_is_read_once_and_other_references_for_each_trial():
 
 def test_the_default_folder_survives_a_new_value_and_not_a_new_experiment():
     def place(*overrides):
-        return sweep_place(Search(overrides))
+        return sweep_dir_of(Search(overrides))
 
     first = place("seed=1,2", "optim.lr=1,2")
     assert first == place("optim.lr=3,1,2", "seed=1,2", "train.log_every=1")

@@ -11,8 +11,8 @@ from raymoe.config import ConfigError, TrainingError
 from raymoe.run.lock import RunLock
 from raymoe.storage import StoragePath
 from raymoe.train import train
+from raymoe_launch.sweep import show_ranking
 from raymoe_launch.sweep_folder import SweepFolder, folder_name, read_trials
-from raymoe_launch.sweep_terminal import show_ranking
 from tests.runs import small
 from tests.whole_runs import snapshot
 

@@ -18,9 +18,8 @@ from wandb.cli.cli import cli
 from raymoe.config import Config
 from raymoe.run.folder import open_run
 from raymoe.train.events import Logged, Notice, Started
-from raymoe_launch import parcel, tracking
-from raymoe_launch.terminal import Terminal
-from raymoe_launch.train import advise
+from raymoe_launch import submit, tracking
+from raymoe_launch.train import Terminal, advise
 from tests.launch.commands import TEXT, environment, eventually, read_wandb
 from tests.launch.wandb_server import WandbServer
 
@@ -81,6 +80,17 @@ def test_a_restart_shows_the_step_gone_back_to_and_the_workers_that_remain(run, 
         "2.00M parameters, 0.50M active, in fp32 on 2 cpu workers, with the experts split 2 ways.",
         "Going on from the checkpoint of step 20.",
     ]
+
+
+def test_a_run_that_a_callback_stopped_is_finished_and_its_extra_metrics_change_no_line(run, capsys):
+    record = {"step": 30, "loss": 2.0, "val_loss": 2.5, "kl": None, "teacher_loss": 9.0, "tokens_per_s": 10}
+    (run.dir / "metrics.jsonl").write_bytes(f"{json.dumps(record)}\n".encode())
+    with Terminal(run) as terminal:
+        terminal.show(Logged(record))
+    _, logged, finished, why, _ = capsys.readouterr().out.splitlines()
+    assert logged.startswith("step  30/400  loss 2.0000  val_loss 2.5000  10 tokens/s")
+    assert finished == "Finished: step 30  loss 2.0000  val_loss 2.5000"
+    assert why == "A callback stopped it before train.steps=400."
 
 
 def test_two_runs_that_restart_at_random_each_end_as_one_wandb_run_equal_to_their_metrics(opened):
@@ -183,6 +193,15 @@ def server(opened):
         wandb.teardown()
 
 
+def test_wandbs_private_calls_are_still_there(server):
+    """`abandon` has its effect in the test of an unreachable server."""
+    key = os.environ.pop("WANDB_API_KEY")
+    assert not tracking.has_key(server.url)
+    os.environ["WANDB_API_KEY"] = key
+    assert tracking.has_key(server.url)
+    tracking.abandon("absent")
+
+
 def tell_wandb(command):
     assert CliRunner().invoke(cli, [command]).exit_code == 0
     wandb.teardown()  # as if in another process
@@ -214,7 +233,7 @@ def test_nothing_is_sent_against_the_users_wandb_settings_here_or_by_a_job(run, 
         if where in ("here", "WANDB_DIR"):
             tell_wandb(mode)
     assert run.config.wandb.mode == "online"  # as every config.yaml says
-    assert parcel.keys()["WANDB_MODE"] == mode
+    assert submit.keys()["WANDB_MODE"] == mode
     os.environ["WANDB_ERROR_REPORTING"] = "true"
     notices = track(run, {"step": 1, "loss": 2.0})
     services = [each.cmdline() for each in psutil.Process().children() if each.name() == "wandb-core"]
@@ -235,7 +254,7 @@ def test_a_run_goes_to_the_server_and_entity_of_the_users_settings_and_never_sho
     with socket.socket() as closed:  # so that a fault cannot reach W&B's own server
         closed.bind(("127.0.0.1", 0))
         write_settings(tmp_path / "wandb/settings", f"base_url = http://127.0.0.1:{closed.getsockname()[1]}")
-        assert {("WANDB_BASE_URL", server.url), ("WANDB_ENTITY", "us")} <= parcel.keys().items()
+        assert {("WANDB_BASE_URL", server.url), ("WANDB_ENTITY", "us")} <= submit.keys().items()
 
         def resume(step, *losses):
             records = [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]

@@ -9,13 +9,11 @@ from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import key
 from raymoe.run.saved import SavedRun, read_run
 from raymoe.storage import StoragePath
+from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import RunOptions, note
-from raymoe_launch.options import parse_options
-from raymoe_launch.report.digest import Digest, digest
-from raymoe_launch.report.markup import Markup, section, tag
-from raymoe_launch.report.preferences import TITLE, preferences
-from raymoe_launch.report.run_page import run_page
-from raymoe_launch.report.sweep_page import CURVES_OF, sweep_page
+from raymoe_launch.report.charts import Markup, section, tag
+from raymoe_launch.report.metrics import Metrics, read_metrics
+from raymoe_launch.report.pages import CURVES_OF, TITLE, preferences, run_page, sweep_page
 from raymoe_launch.sweep_folder import Trial, read_trials
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -37,48 +35,48 @@ class ReportOptions(RunOptions):
 
 def main(arguments: Sequence[str]) -> None:
     options = parse_options(ReportOptions, "report", arguments)
-    place = StoragePath(options.location)
-    place.check_reachable("run.dir")
-    trials = read_trials(place)
+    folder = StoragePath(options.location)
+    folder.check_reachable("run.dir")
+    trials = read_trials(folder)
     if trials is None:
         saved = read_run(options.location)
-        body = run_page(saved.dir.name, saved, digest(saved.lines()), _preferences(saved, options))
+        body = run_page(saved.dir.name, saved, read_metrics(saved.lines()), _preferences(saved, options))
     else:
-        body = _sweep(place, trials, options)
+        body = _sweep(folder, trials, options)
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
-        tag("title", f"{place.name} · raymoe"),
+        tag("title", f"{folder.name} · raymoe"),
         tag("style", Markup((files(__name__) / "style.css").read_text("utf-8"))),
     )
-    page = place / "report.html"
+    page = folder / "report.html"
     page.write_bytes(f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n".encode())
     print(page)
 
 
-def _sweep(place: StoragePath, trials: list[Trial], options: ReportOptions) -> list[Markup]:
+def _sweep(folder: StoragePath, trials: list[Trial], options: ReportOptions) -> list[Markup]:
     """The table and the curves, and then the best trial's own page."""
-    read: list[tuple[int, Digest]] = []
+    read: list[tuple[int, Metrics]] = []
     best: list[Markup] = []
     starts = []
     for rank, trial in enumerate(trials, 1):
         if len(read) == CURVES_OF:
             break
         try:
-            saved = read_run(str(place / trial.folder))
+            saved = read_run(str(folder / trial.folder))
         except ConfigError:  # it has not started, or failed to
             continue
-        if (metrics := digest(saved.lines())).step:
-            read.append((rank, Digest(metrics.curves, [])))
+        if (metrics := read_metrics(saved.lines())).step:
+            read.append((rank, Metrics(metrics.curves, [])))
             starts.append(metrics.start(saved.config))
             best = best or run_page(f"Rank {rank}: {trial.label}", saved, metrics, _preferences(saved, options))
-    return [*sweep_page(place, trials, read, min(starts, default=0)), *best]
+    return [*sweep_page(folder, trials, read, min(starts, default=0)), *best]
 
 
 def _preferences(saved: SavedRun, options: ReportOptions) -> Markup:
-    if not options.tokens or not saved.config.model.moe_layers:
+    if not options.tokens or not (saved.config.model.custom or saved.config.model.moe_layers):
         return Markup()
     try:
         return preferences(options.load(saved), options.tokens)

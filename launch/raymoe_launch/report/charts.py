@@ -1,17 +1,90 @@
-"""Line charts. The lines are SVG and stretch with the page, and the labels are HTML and keep their size."""
+"""HTML tags, line charts and heat maps. A plain string is always escaped, so text from a user or a corpus stays text.
 
+Lines are SVG and stretch with the page, and labels are HTML and keep their size. A heat map is an inline PNG with a
+pixel for each cell: in SVG, 16 layers take megabytes.
+"""
+
+import base64
+import html
 import math
-from collections.abc import Callable, Sequence
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from raymoe_launch.report.digest import Curve
-from raymoe_launch.report.markup import Markup, short, tag
+from raymoe_launch.report.metrics import STARVED, Curve
 
+_VOID = ("img", "meta")
+_MARKS = {"\n": "↵", "\t": "⇥", "\r": "\\r"}
 POINTS = 200  # a longer curve is drawn as means, with a band from the least to the greatest
 SIDE = 1000  # of the square in which lines are drawn
 COLOURS = ("#2f6fde", "#e8772e", "#1f9d74", "#b558c9", "#d9455f", "#b39417", "#2aa6c4", "#8a6a52")
+COLUMNS = 120
+SHADES = 25  # from a quarter of an even share to four times it, in equal ratios
+_STOPS = np.array([[38, 84, 178], [132, 171, 232], [243, 242, 238], [244, 165, 96], [190, 58, 30]])
+_DARK = (22, 24, 34)
+
+
+class Markup(str):
+    """What `tag` made, and so is safe."""
+
+
+def tag(name: str, /, *children: str, **attributes: object) -> Markup:
+    """`tag("p.note", "a < b", aria_label="x")` is `<p class="note" aria-label="x">a &lt; b</p>`."""
+    name, *classes = name.split(".")
+    attributes = {"class": " ".join(classes) or None} | attributes
+    opening = "".join(
+        f' {key.replace("_", "-")}="{html.escape(printable(str(value)))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    inner = "".join(child if isinstance(child, Markup) else html.escape(printable(child)) for child in children)
+    return Markup(f"<{name}{opening}>" + ("" if name in _VOID else f"{inner}</{name}>"))
+
+
+def printable(text: str) -> str:
+    """Spells out what a browser would hide or obey: control bytes, odd spaces, and marks that turn text around."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _MARKS.get(char) or ascii(char)[1:-1] for char in text)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> Markup:
+    """The columns whose heads are in `numeric` line up on the right."""
+    kinds = [".n" if head in numeric else "" for head in heads]
+
+    def row(cell: str, values: Sequence[str]) -> Markup:
+        return tag("tr", *(tag(cell + kind, value) for kind, value in zip(kinds, values, strict=True)))
+
+    return tag("div.scroll", tag("table", row("th", heads), *(row("td", values) for values in rows)))
+
+
+def section(title: str, about: str, *content: str) -> Markup:
+    return tag("section", tag("h2", title), tag("p.about", about) if about else "", *content)
+
+
+def tiles(figures: dict[str, str]) -> Markup:
+    return tag("dl.tiles", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()))
+
+
+def short(value: float, digits: int = 4) -> str:
+    """1.823, 12.5k, 3e-05."""
+    if not math.isfinite(value):
+        return "not finite"
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if size <= abs(value) < 1e3 * size:
+            return f"{float(f'{value / size:.{digits}g}'):g}{unit}"
+    return f"{float(f'{value:.{digits}g}') + 0:.{digits + 1}g}"
+
+
+def loss_text(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 1e3 else short(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if math.isfinite(share) else "unknown"
 
 
 class Line(NamedTuple):
@@ -108,3 +181,48 @@ def _marks(line: Line, x: np.ndarray, y: np.ndarray, band: bool) -> list[Markup]
         dots = "".join(f"M{a:.0f} {b:.0f}h0" for a, b in zip(x, y, strict=True) if not math.isnan(b))
         marks.append(tag("path.dots", d=dots, style=colour))
     return marks
+
+
+def heatmap(title: str, loads: Curve, start: int, end: int) -> Markup:
+    if not len(loads.steps):
+        return tag("figure", tag("figcaption", title), tag("p.empty", "No token was routed in a logged step"))
+    experts = loads.values.shape[1]
+    # A column is the mean of the records in its span of steps, or else the next record.
+    edges = np.searchsorted(loads.steps, np.linspace(start, end, COLUMNS + 1), side="right")
+    firsts = edges[:-1].clip(max=len(loads.steps) - 1)
+    spans = zip(firsts, np.maximum(edges[1:], firsts + 1), strict=True)
+    means = np.stack([loads.values[first:stop].mean(0) for first, stop in spans], axis=1)
+    shades = np.rint((np.log2(means.clip(1 / 4, 4)) + 2) / 4 * (SHADES - 1))
+    picture = tag("img", src=_png(np.where(means < STARVED, SHADES, shades)), alt=f"{title}: load by expert and step")
+    named = range(experts) if experts <= 8 else [int(e) for e in ticks(0, experts - 1, whole=True) if e < experts]
+    labels = [tag("span.y", str(expert), style=f"top:{100 * (expert + 0.5) / experts:.1f}%") for expert in named]
+    plot = tag(
+        "div.plot.heat", picture, *labels, *step_labels(start, end), style=f"height:{min(max(2 * experts, 112), 512)}px"
+    )
+    return tag("figure", tag("figcaption", title), plot)
+
+
+def heatmap_key() -> Markup:
+    ramp = ",".join(f"rgb({red} {green} {blue})" for red, green, blue in _STOPS)
+    return tag(
+        "div.key",
+        tag("i.starved", style="background:rgb({} {} {})".format(*_DARK)),
+        f"under {STARVED:g}×",  # noqa: RUF001
+        tag("span", "¼×"),  # noqa: RUF001
+        tag("i", style=f"background:linear-gradient(90deg,{ramp})"),
+        "4× an even share",  # noqa: RUF001
+    )
+
+
+def _png(shades: np.ndarray) -> str:
+    places = np.linspace(0, len(_STOPS) - 1, SHADES)
+    ramp = np.stack([np.interp(places, range(len(_STOPS)), channel) for channel in _STOPS.T], axis=1)
+    rows = np.pad(shades.astype(np.uint8), ((0, 0), (1, 0)))  # each begins with its filter, which is none
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", shades.shape[1], shades.shape[0], 8, 3, 0, 0, 0),  # 8 bits, into a palette
+        b"PLTE" + ramp.astype(np.uint8).tobytes() + bytes(_DARK),
+        b"IDAT" + zlib.compress(rows.tobytes()),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(framed)).decode()

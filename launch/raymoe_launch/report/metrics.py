@@ -1,7 +1,7 @@
 """What a page needs of metrics.jsonl, read in one pass. The file can be gigabytes, nearly all of it experts' loads."""
 
 import json
-from collections import defaultdict
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +11,9 @@ import numpy as np
 from raymoe.config import Config
 
 CURVES = ("loss", "val_loss", "aux_loss", "grad_norm", "lr", "tokens_per_s")
+NO_CURVE = re.compile(r"step|step_s|mfu|(layer\d+|worker\d+|traffic)/.*")
+LOAD = re.compile(r"layer(\d+)/load/expert(\d+)")
+_OTHER_KEY = re.compile(rb', "(?!layer\d+/)')
 SAMPLES = 512  # at most this many records have their layers read
 STARVED = 0.1  # of an even share. A dead expert gets nothing at all
 RECENT = 0.1  # of the steps so far
@@ -22,8 +25,8 @@ class Curve(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Digest:
-    curves: dict[str, Curve]  # of every logged step
+class Metrics:
+    curves: dict[str, Curve]  # of every logged step: CURVES, and what a loss or a callback adds
     samples: list[dict[str, Any]]  # whole records, evenly spread, and the last
 
     @property
@@ -33,6 +36,13 @@ class Digest:
     def start(self, config: Config) -> int:
         """Where the axis of steps begins. A fork's steps count on from its parent's."""
         return max(self.samples[0]["step"] - config.train.log_every, 0) if self.samples else 0
+
+    def experts(self) -> dict[int, int]:
+        """How many each MoE layer has. Only the metrics know that of a user's own model."""
+        counts: dict[int, int] = {}
+        for match in filter(None, map(LOAD.fullmatch, set().union(*self.samples))):
+            counts[int(match[1])] = max(counts.get(int(match[1]), 0), int(match[2]) + 1)
+        return dict(sorted(counts.items()))
 
     def of_layer(self, layer: int, name: str) -> Curve:
         """A block that layer drop skipped has no point at that step."""
@@ -48,15 +58,15 @@ class Digest:
         return Curve(steps[routed], shares[routed] * experts)
 
 
-def digest(lines: Iterable[bytes]) -> Digest:
-    points: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+def read_metrics(lines: Iterable[bytes]) -> Metrics:
+    points: dict[str, list[tuple[int, Any]]] = {name: [] for name in CURVES}
     kept, last, stride, count = [], b"", 1, 0
     for line in lines:
         if not (record := _record(_without_layers(line))):
             continue
-        for name in CURVES:
-            if name in record:
-                points[name].append((record["step"], record[name]))
+        for name, value in record.items():
+            if isinstance(value, int | float | None) and not NO_CURVE.fullmatch(name):
+                points.setdefault(name, []).append((record["step"], value))
         if count % stride == 0:
             kept.append(line)
             if len(kept) == SAMPLES:
@@ -64,7 +74,7 @@ def digest(lines: Iterable[bytes]) -> Digest:
         last, count = line, count + 1
     if kept and kept[-1] is not last:
         kept.append(last)
-    return Digest({name: _curve(points[name]) for name in CURVES}, list(filter(None, map(_record, kept))))
+    return Metrics({name: _curve(each) for name, each in points.items()}, list(filter(None, map(_record, kept))))
 
 
 def recent_means(curve: Curve) -> Curve:
@@ -75,12 +85,13 @@ def recent_means(curve: Curve) -> Curve:
 
 
 def _without_layers(line: bytes) -> bytes:
-    """A record's `layerN/` keys stand together, so they can be cut out unparsed."""
+    """The `layerN/` keys are cut out unparsed, if they stand together: a loss or a callback may add a like name."""
     first = line.find(b', "layer')
     if first < 0:
         return line
     after = line.find(b",", line.rfind(b'"layer'))
-    return line[:first] + (line[after:] if after > 0 else line.rstrip()[-1:])
+    cut, rest = (line[first:after], line[after:]) if after > 0 else (line[first:], line.rstrip()[-1:])
+    return line if _OTHER_KEY.search(cut) else line[:first] + rest
 
 
 def _record(line: bytes) -> dict[str, Any] | None:

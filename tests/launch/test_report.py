@@ -1,5 +1,4 @@
 import base64
-import dataclasses
 import json
 import random
 import re
@@ -19,13 +18,11 @@ from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
 from raymoe.storage import StoragePath
 from raymoe.train import passes
-from raymoe_launch.report.charts import Line, chart, ticks
-from raymoe_launch.report.digest import CURVES, SAMPLES, Curve, digest
-from raymoe_launch.report.heatmap import COLUMNS, SHADES
-from raymoe_launch.report.run_page import run_page
+from raymoe_launch.report.charts import COLUMNS, SHADES, Line, chart, ticks
+from raymoe_launch.report.metrics import CURVES, SAMPLES, Curve, read_metrics
+from raymoe_launch.report.pages import run_page
 from raymoe_launch.sweep_folder import SweepFolder
 from tests.inference.trained import launch, train_run, write_tokenizer
-from tests.runs import small
 
 HOSTILE = "\"'><script>alert(1)</script><u>&amp;"
 BRANCHING = {"model.moe.capacity_factor": 0.5, "model.depth.skip": 0.4, "model.layer_drop": 0.3, "data.packing": False}
@@ -104,11 +101,11 @@ def test_a_runs_page_has_every_part(run, capsys):
     assert page.texts("kbd") and set(page.texts("kbd")) <= set("thekingrdsoasailp␣↵")
 
 
-def test_the_digest_has_the_curves_of_whole_records_and_skips_a_cut_line(finished):
+def test_the_metrics_have_the_curves_of_whole_records_and_skips_a_cut_line(finished):
     saved = read_run(str(finished))
     lines, records = list(saved.lines()), saved.records()
     for cut in range(0, len(lines[-1]) - 2, 7):
-        metrics = digest([*lines, b"\n", lines[-1][:cut]])
+        metrics = read_metrics([*lines, b"\n", lines[-1][:cut]])
         assert metrics.samples == records
         for name in CURVES:
             assert list(zip(*metrics.curves[name], strict=True)) == [(r["step"], r[name]) for r in records if name in r]
@@ -129,6 +126,20 @@ def test_loads_drops_and_dead_experts_are_those_of_the_metrics(run, capsys):
     first, second = page.pictures()
     assert (first == SHADES // 2).all() and (second[:, :60] == SHADES // 2).all()
     assert (second[:, 60:].T == [18, 18, SHADES, SHADES]).all()  # twice an even share is 3/4 of the way up
+
+
+def test_a_users_model_has_the_layers_and_experts_of_its_metrics_and_extra_metrics_are_drawn(run, capsys):
+    record = json.loads((run / "run.json").read_text())
+    record["config"]["model.custom"] = {"_target_": "absent.Model"}
+    (run / "run.json").write_text(json.dumps(record))
+    layers = layer_keys(3, [0.5, 0.5, 0]) | layer_keys(10, [0.2] * 5)
+    after = {"val_loss": 1.5, "layer_norm": 7, "layer3/mine": 1, HOSTILE: None}
+    write_metrics(run, ({"step": step, "loss": 2, "kl": 0.1} | layers | after for step in range(1, 9)))
+    page = report(capsys, run)
+    assert (page.figures["Validation loss"], page.figures["Dead experts"]) == ("1.5000", "1 of 8")
+    assert [len(picture) for picture in page.pictures()] == [3, 5]
+    assert {"Layer 3", "Layer 10", "kl", "layer_norm", HOSTILE} <= set(page.texts("figcaption"))
+    assert page.texts("p")[0].startswith("absent.Model · ") and "Parameters" not in page.figures
 
 
 def test_a_forks_page_shows_no_step_before_its_own(run, capsys):
@@ -207,13 +218,14 @@ def test_a_long_run_of_a_large_model_takes_little_memory_and_gives_a_small_page(
     keys = {name: value for layer in range(16) for name, value in layer_keys(layer, rng.dirichlet([2] * 64)).items()}
     layers, count = json.dumps(keys)[1:-1].encode(), 10_000
     tracemalloc.start()
-    metrics = digest(b'{"step": %d, "loss": 2.5, %s, "val_loss": 3}\n' % (step, layers) for step in range(1, count + 1))
+    metrics = read_metrics(
+        b'{"step": %d, "loss": 2.5, %s, "val_loss": 3}\n' % (step, layers) for step in range(1, count + 1)
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < count * len(layers) / 4 and len(metrics.samples) <= SAMPLES
     assert metrics.step == count == len(metrics.curves["val_loss"].steps)
-    saved = dataclasses.replace(read_run(str(finished)), config=small({"model.layers": 16, "model.moe.experts": 64}))
-    page = Page("".join(run_page("", saved, metrics, "")))
+    page = Page("".join(run_page("", read_run(str(finished)), metrics, "")))
     assert len(list(page.pictures())) == 16 and len(page.source) < 300_000
 
 
