@@ -1,13 +1,12 @@
-"""`python -m tests.run.kills TEXT FOLDER`: kills a run at each change that it makes to its folder, and resumes it.
+"""Kills a run at each change that it makes to its folder, and resumes it.
 
-Each victim is forked from this process, which is far quicker than to import torch again.
+Each victim is forked from the caller, which is far quicker than to import torch again.
 """
 
 import itertools
 import os
 import signal
 import sys
-from pathlib import Path
 
 import torch
 
@@ -35,22 +34,19 @@ def survives(text, folder, moment):
     return status == 0
 
 
-def main(text, root):
+def kill_at_every_moment(text, root):
+    """Returns the steps from which the victims went on. The caller must be safe to fork."""
     torch.set_num_threads(1)
     run(text, root / "whole", KEYS)
     starts = set()
     for moment in itertools.count():
         if survives(text, folder := root / str(moment), moment):
             break
-        committed = [label.step for label in CheckpointStore(folder).infos()]
+        committed = [info.step for info in CheckpointStore(folder).infos()]
         assert set(committed) <= {record["step"] for record in curve(folder)}, "a checkpoint is ahead of the metrics"
         assert started_at(run(text, folder, KEYS)) == max(committed, default=0)
         assert curve(folder) == curve(root / "whole")
         assert_same_bits(saved_tensors(folder, 3), saved_tensors(root / "whole", 3))
         assert saved_steps(folder) in ([3], [2, 3])
         starts.add(max(committed, default=0))
-    print(sorted(starts))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    return sorted(starts)

@@ -33,7 +33,9 @@ def diverge_and_recover(text, folder, keys, steps):
     return run(text, folder, keys | {"train.steps": 4, "optim.lr": 1e-4})
 
 
-@pytest.mark.parametrize(("size", "keep", "steps"), [(1, 3, 40), (1, 1, 8), (2, 1, 40)])
+@pytest.mark.parametrize(
+    ("size", "keep", "steps"), [(1, 3, 40), (1, 1, 8), pytest.param(2, 1, 40, marks=pytest.mark.slow)]
+)
 def test_a_healthy_checkpoint_outlives_a_divergence_and_the_run_goes_on_from_it(
     workers, text, tmp_path, size, keep, steps
 ):

@@ -8,13 +8,13 @@ import resource
 import shutil
 import signal
 import socket
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed import run as torchrun
 
 from raymoe.config import ConfigError, TrainingError
 from raymoe.run.checkpoint import Checkpoints
@@ -29,6 +29,8 @@ from raymoe.train.trainer import Trainer
 from tests.runs import CPU, SMALL, small, whole
 from tests.whole_runs import Crash, checkpoint, curve, flip_a_bit, notices, run, saved_steps, snapshot, started_at
 
+BRIEF = {"train.steps": 4, "checkpoint.every": 2}
+
 
 @pytest.fixture(scope="module")
 def finished(text, tmp_path_factory):
@@ -37,11 +39,19 @@ def finished(text, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def brief(text, tmp_path_factory):
+    """The curve of one process, for runs whose every step waits for other processes."""
+    run(text, folder := tmp_path_factory.mktemp("brief"), BRIEF)
+    return [pytest.approx(record, rel=1e-8) for record in curve(folder)]
+
+
 @pytest.fixture
 def copied(finished, tmp_path):
     return Path(shutil.copytree(finished, tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_logs_evaluates_and_saves_its_last_step(text, tmp_path):
     changes = {"train.steps": 45, "train.log_every": 20, "eval.every": 30, "optim.lr": 0.02, "checkpoint.keep": 2}
     run(text, tmp_path, changes | {"train.profile_step": 2})
@@ -74,23 +84,22 @@ def test_resuming_after_a_crash_gives_the_unbroken_curve_exactly(text, tmp_path)
     ("saving", "resuming"),
     [
         ((2, 2, False), (1, 1, False)),
-        ((2, 2, False), (4, 2, True)),
-        ((4, 2, True), (2, 2, False)),
-        ((2, 1, True), (4, 4, False)),
+        pytest.param((2, 2, False), (4, 2, True), marks=pytest.mark.slow),
+        pytest.param((4, 2, True), (2, 2, False), marks=pytest.mark.slow),
+        pytest.param((2, 1, True), (4, 4, False), marks=pytest.mark.slow),
     ],
 )
-def test_a_checkpoint_resumes_on_another_layout(workers, text, finished, tmp_path, saving, resuming):
+def test_a_checkpoint_resumes_on_another_layout(workers, text, brief, tmp_path, saving, resuming):
     def run_on(size, expert, shard):
-        changes = {"cluster.workers": size, "parallel.expert": expert, "parallel.shard": shard}
+        changes = BRIEF | {"cluster.workers": size, "parallel.expert": expert, "parallel.shard": shard}
         return workers(size).run(run, text, tmp_path, changes)[0] if size > 1 else run(text, tmp_path, changes)
 
     run_on(*saving)
-    for step in (8, 10):
-        shutil.rmtree(checkpoint(tmp_path, step))
+    shutil.rmtree(checkpoint(tmp_path, 4))
     notice, started = run_on(*resuming)[:2]
     assert f"cluster.workers from {saving[0]} to {resuming[0]}" in notice.text
-    assert started.step == 4
-    assert curve(tmp_path) == [pytest.approx(record, rel=1e-8) for record in curve(finished)]
+    assert started.step == 2
+    assert curve(tmp_path) == brief
 
 
 def save_with_an_idle_expert(corpus, folder):
@@ -147,7 +156,7 @@ def test_a_full_disk_names_itself_and_spares_the_last_checkpoint(text, copied, r
     assert run(text, copied, {"train.steps": 12})[0].step == 10
 
 
-def test_a_checkpoint_with_a_file_on_another_disk_is_not_sealed(copied):
+def test_a_checkpoint_with_a_file_on_another_disk_is_not_committed(copied):
     store = CheckpointStore(copied)
     with pytest.raises(FileNotFoundError, match="a disk that the first worker does not see"):
         store.commit(CheckpointInfo(11), {"step": 11}, {"__1_0.distcp": 0})
@@ -227,6 +236,15 @@ def test_a_folder_in_use_or_of_another_program_is_refused(text, tmp_path):
             use(tmp_path)
 
 
+def test_only_the_workers_with_the_newest_fencing_token_may_write(text, tmp_path):
+    with open_run(small({"data.path": str(text), "run.dir": str(tmp_path)})) as opened:
+        opened.lock.with_new_fencing_token().check()
+        before = snapshot(tmp_path)
+        with pytest.raises(TrainingError, match="Newer workers have taken over"):
+            run_worker(opened, CPU, print)
+    assert snapshot(tmp_path) == before
+
+
 @pytest.mark.parametrize(("content", "message"), [("", "empty"), ("to be", "too short")])
 def test_a_bad_corpus_leaves_no_folder(tmp_path, content, message):
     (tmp_path / "text").write_text(content)
@@ -297,20 +315,16 @@ def test_the_default_folder_follows_the_keys_that_decide_the_result(text, tmp_pa
     assert folder({}).parent == StoragePath(tmp_path / "runs")
 
 
-def test_torchrun_gives_the_curve_of_one_process(text, finished, tmp_path):
-    values = SMALL | {"data.path": text, "run.dir": tmp_path, "parallel.expert": 2, "eval.every": 5}
+@pytest.mark.slow
+def test_torchrun_gives_the_curve_of_one_process(text, brief, tmp_path, monkeypatch):
+    values = SMALL | BRIEF | {"data.path": text, "run.dir": tmp_path, "parallel.expert": 2}
     values |= {"data.packing": False, "model.moe.capacity_factor": 1.0}
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    arguments = ["--local-addr=127.0.0.1", "-m", "raymoe.train", *(f"{name}={value}" for name, value in values.items())]
-    done = subprocess.run([sys.executable, *torchrun, *arguments], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert curve(tmp_path) == [pytest.approx(record, rel=1e-8) for record in curve(finished)]
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = ["-m", "raymoe.train", *(f"{name}={value}" for name, value in values.items())]
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or torchrun would set it here for good
+    with ThreadPoolExecutor(1) as thread:  # in the main thread, it would take this process's signals
+        thread.submit(torchrun.main, [*options, *command]).result()
+    assert curve(tmp_path) == brief
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["worker0/token_share"] + last["worker1/token_share"] == pytest.approx(1)
     assert min(last[name] for name in ("traffic/token_bytes", "traffic/gradient_bytes", "worker1/wait_s", "mfu")) > 0

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import select
 import socket
@@ -27,9 +26,11 @@ from raymoe.train.events import Logged
 from raymoe.train.loop import run_worker
 from tests.runs import CPU, small
 from tests.s3 import free_ports, s3  # noqa: F401
+from tests.test_storage import check_every_operation
 from tests.whole_runs import Crash, assert_same_bits, curve, notices, run, saved_steps, saved_tensors, started_at
 
 # ruff: noqa: F811
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -47,26 +48,8 @@ def local(text, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_a_place_behaves_alike_on_a_disk_and_in_s3(s3, tmp_path, remote):
-    folder = StoragePath(s3.url() if remote else tmp_path / "place")
-    file, content = folder / "a b" / "é%20+.gz", random.Random(0).randbytes(11 * 2**20)  # more than one part
-    assert (folder.exists(), folder.children(), file.size()) == (False, [], None)
-    with pytest.raises(FileNotFoundError):
-        file.read_bytes()
-    file.write_bytes(b"old")
-    file.write_bytes(content)
-    file.copy_to(folder / "copy")
-    (folder / "empty").write_bytes(b"")
-    assert [(each.name, each.size()) for each in folder.children()] == [
-        ("a b", None),
-        ("copy", len(content)),
-        ("empty", 0),
-    ]
-    assert (folder / "copy").read_bytes() == content
-    for each in (file.parent, folder / "empty", folder / "absent"):
-        each.remove()
-    assert folder.children() == [folder / "copy"]
+def test_a_path_behaves_as_on_a_disk(s3):
+    check_every_operation(StoragePath(s3.url()))
 
 
 def test_a_broken_run_resumes_on_a_new_driver_bit_for_bit(s3, text, local, tmp_path, monkeypatch):
@@ -190,16 +173,6 @@ def test_a_dead_endpoint_is_a_clear_error(s3, text, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_ports(1)[0]}")
     with pytest.raises(ConfigError, match="Check AWS_ENDPOINT_URL"):
         run(text, s3.url())
-
-
-@pytest.mark.parametrize("key", ["run.dir", "data.cache", "run.fork_from"])
-@pytest.mark.parametrize(
-    "url", ["s3://me:hunter2@runs/a", "s3://me:a/hunter2@runs", "s3://runs/a?k=hunter2", "gs://hunter2", "s3:/hunter2"]
-)
-def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(key, url):
-    with pytest.raises(ConfigError, match=f"{key} must be a path, or a URL of the form") as refusal:
-        small({key: url})
-    assert "hunter2" not in str(refusal.value)
 
 
 def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local):

@@ -1,12 +1,11 @@
 """Saving in the background, what stays, and what a crash or a failed save leaves."""
 
 import errno
+import multiprocessing
 import random
-import subprocess
-import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +21,7 @@ from raymoe.storage import StoragePath
 from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.trainer import Trainer
+from tests.run.kills import kill_at_every_moment
 from tests.runs import CPU, small
 from tests.whole_runs import (
     Crash,
@@ -44,10 +44,10 @@ def disk_that(hinder):
     """Calls `hinder` with each file of tensors, before it is written."""
     writing = StoragePath.writing
 
-    def hindered(place):
-        if place.name.endswith(".distcp"):
-            hinder(place)
-        return writing(place)
+    def hindered(path):
+        if path.name.endswith(".distcp"):
+            hinder(path)
+        return writing(path)
 
     with mock.patch.object(StoragePath, "writing", hindered):
         yield
@@ -70,11 +70,11 @@ def test_training_goes_on_during_a_save_which_holds_the_step_at_which_it_began(t
         assert_same_bits(saved_tensors(tmp_path / "behind", step), saved_tensors(tmp_path / "waiting", step))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_saving_or_pruning_loses_no_bit(text, tmp_path):
-    command = [sys.executable, "-m", "tests.run.kills", text, tmp_path]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.strip() == "[0, 2, 3]"  # before the first commit, between the two, and in the last pruning
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        starts = pool.submit(kill_at_every_moment, text, tmp_path).result()
+    assert starts == [0, 2, 3]  # before the first commit, between the two, and in the last pruning
 
 
 def fill_the_second_disk(text, folder):
@@ -119,7 +119,7 @@ def fail_while_a_peer_is_stuck_in_its_save(text, folder):
     return [saver.daemon for saver in savers]
 
 
-def test_a_save_that_waits_for_a_peer_holds_back_no_error_and_is_never_sealed_later(workers, text, tmp_path):
+def test_a_save_that_waits_for_a_peer_holds_back_no_error_and_is_never_committed_later(workers, text, tmp_path):
     assert workers(2).run(fail_while_a_peer_is_stuck_in_its_save, text, tmp_path) == [[True], [True]]
     assert CheckpointStore(tmp_path).infos() == []
 
@@ -146,14 +146,14 @@ def test_pruning_after_each_save_leaves_the_last_n_and_the_best_of_all(seed):
     for step in range(1, 40):
         every.append(CheckpointInfo(step, step == 39 or rng.random() < 0.3, rng.choice([None, rng.random()])))
         kept = to_keep([*kept, every[-1]], config)
-    due = [label.step for label in every if label.scheduled][::-1][: config.keep]
-    lowest = min((label.val_loss, label.step) for label in every if label.val_loss is not None)[1]
-    assert [label.step for label in kept] == sorted({*due, lowest})
+    due = [info.step for info in every if info.scheduled][::-1][: config.keep]
+    lowest = min((info.val_loss, info.step) for info in every if info.val_loss is not None)[1]
+    assert [info.step for info in kept] == sorted({*due, lowest})
 
 
 def test_losses_on_other_validation_rows_do_not_compete_and_each_keeps_its_best():
-    labels = [CheckpointInfo(1, False, 1.0, 8), CheckpointInfo(2, False, 2.0, 256), CheckpointInfo(3, True, 3.0, 256)]
-    assert (best(labels), to_keep(labels, CheckpointConfig(keep=1))) == (labels[1], labels)
+    infos = [CheckpointInfo(1, False, 1.0, 8), CheckpointInfo(2, False, 2.0, 256), CheckpointInfo(3, True, 3.0, 256)]
+    assert (best(infos), to_keep(infos, CheckpointConfig(keep=1))) == (infos[1], infos)
 
 
 def test_one_process_loads_the_weights_and_buffers_of_a_sharded_run(workers, text, corpus, tmp_path):

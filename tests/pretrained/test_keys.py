@@ -20,7 +20,7 @@ from tests.pretrained.published import configured, edit, publish, word_tokenizer
 
 
 def described(folder, family, **settings):
-    """A folder with a config and nothing else, which is all that settling needs."""
+    """A folder with a config and nothing else, which is all that deriving the keys needs."""
     (folder / "config.json").write_text(json.dumps({"model_type": family, "vocab_size": 256} | settings))
     return str(folder)
 
@@ -152,11 +152,11 @@ def test_defaults_give_way_and_training_choices_stay(tmp_path, monkeypatch):
     described(tmp_path, "olmoe")
     monkeypatch.chdir(tmp_path)
     own = {"model.seq_len": 77, "model.moe.capacity_factor": 2.0, "model.moe.z_weight": 0.5, "model.width": 2048}
-    settled = derive_keys(Config().flat() | own | {"model.init_from": "."})
-    assert own.items() <= settled.items()
-    assert (settled["model.moe.top_k"], settled["model.init_from"]) == (8, str(tmp_path))
-    assert derive_keys(settled) == derive_keys(settled, chosen=settled) == settled
-    assert settled == configured(".", own).flat()
+    derived = derive_keys(Config().flat() | own | {"model.init_from": "."})
+    assert own.items() <= derived.items()
+    assert (derived["model.moe.top_k"], derived["model.init_from"]) == (8, str(tmp_path))
+    assert derive_keys(derived) == derive_keys(derived, chosen=derived) == derived
+    assert derived == configured(".", own).flat()
     with pytest.raises(ConfigError, match=r"needs model.moe.top_k=8, not 2"):
         derive_keys({"model.init_from": ".", "model.moe.top_k": 2}, chosen={"model.moe.top_k"})
 
@@ -167,7 +167,7 @@ def test_the_dense_preset_keeps_every_block_of_a_source_dense(tmp_path):
     assert derive_keys(derive_keys(values, chosen={"model.dense_layers"}))["model.dense_layers"] == 4
 
 
-def test_the_plain_command_settles_too_and_reads_lists_and_a_router(tmp_path):
+def test_the_plain_command_derives_keys_too_and_reads_lists_and_a_router(tmp_path):
     source = f"model.init_from={described(tmp_path, 'llama')}"
     router = ["model.moe.router._target_=own.Router", "model.moe.router.scale=0.5"]
     config = parse([source, 'data.sources=[{"path": "Big.txt", "weight": 0.5}]', *router])
