@@ -20,7 +20,8 @@ from raymoe.config import Config, DataConfig
 from raymoe.data import Corpus, prepare_corpus
 from raymoe.moe.router import TopK
 from raymoe.parallel.mesh import local_part
-from raymoe.plan import PlanConfig, predict
+from raymoe.plan import predict
+from raymoe.plan.config import PlanConfig
 from raymoe.train.trainer import Trainer
 
 BASE = (

@@ -10,7 +10,9 @@ from pathlib import Path
 from raymoe.config import Config, ConfigError
 from raymoe.config.overrides import parse_overrides, spelled, split
 from raymoe.config.sizes import sizes
-from raymoe.plan import PlanConfig, Prediction, predict, rank_layouts
+from raymoe.plan import Prediction, predict, rank_layouts
+from raymoe.plan.config import PlanConfig
+from raymoe.plan.workload import check_can_plan
 from raymoe_launch.compose import compose
 from raymoe_launch.reference import key_entries
 
@@ -29,6 +31,7 @@ def help_text() -> str:
 def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None:
     plan, training = _split(overrides)
     asked, workers, refusal = _compose(lambda *more: compose([*training, *more], folder, name))
+    check_can_plan(asked)
     size = sizes(asked.model)
     print(f"{_count(size.total)} parameters, {_count(size.active)} active, with cluster.workers={workers}.")
     if asked.cluster.device == "cpu":

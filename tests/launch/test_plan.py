@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from raymoe.plan import PlanConfig, predict
+from raymoe.plan import predict
+from raymoe.plan.config import PlanConfig
 from raymoe_launch.cli import main
 from raymoe_launch.compose import compose
 from raymoe_launch.plan import KEYS
@@ -88,6 +89,8 @@ def test_a_cpu_run_gets_memory_and_traffic_but_no_time(launch):
         ("plan.gpu", "Write KEY=VALUE"),
         ("plan.efficiency=40", "at most 1"),
         ("plan.tflops=fast", "plan.tflops='fast' must be of type float"),
+        ("+model.custom._target_=json.loads", "model.custom cannot be planned"),
+        ("+optim.custom._target_=torch.optim.SGD", "optim.custom cannot be planned"),
         ("cluster.workers=0", "cluster.workers=0 must be at least 1"),
         ("parallel.expert=0", "parallel.expert=0 must be at least 1"),
         ("cluster.workers=3 model.moe.top_k=9", "top_k=9 is above"),

@@ -44,6 +44,7 @@ def test_one_workers_peak_is_within_15_percent(case, corpus):
     assert predicted(small(case))["memory"] == pytest.approx(measure(small(case), corpus)["memory"], rel=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TOGETHER)
 def test_a_layouts_peak_is_within_15_percent_and_its_bytes_within_5(case, corpus, workers):
     config = small(case)

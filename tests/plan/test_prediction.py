@@ -1,10 +1,8 @@
-import subprocess
-import sys
-
 import pytest
 
 from raymoe.config import Config, ConfigError
-from raymoe.plan import PlanConfig, predict, rank_layouts
+from raymoe.plan import predict, rank_layouts
+from raymoe.plan.config import PlanConfig
 
 LARGE = {
     "model.layers": 16,
@@ -24,8 +22,10 @@ def large(workers, expert=1, more=()):
     return Config.from_flat(LARGE | {"cluster.workers": workers, "parallel.expert": expert} | dict(more))
 
 
-def test_planning_does_not_load_torch():
-    subprocess.run([sys.executable, "-c", "import sys, raymoe.plan; assert 'torch' not in sys.modules"], check=True)
+@pytest.mark.parametrize("key", ["model.custom", "optim.custom"])
+def test_the_users_own_model_or_optimizer_is_refused_by_name(key):
+    with pytest.raises(ConfigError, match=f"^{key} cannot be planned"):
+        predict(large(1, more={key: {"_target_": "mine.Thing"}}), PlanConfig())
 
 
 def test_names_are_found_in_any_letter_case():

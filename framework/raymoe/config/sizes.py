@@ -1,8 +1,38 @@
-"""How large a model is, worked out from its config alone. A router of your own counts as the built-in one."""
+"""A model's parameter shapes, described without torch, and the sizes that follow from them.
 
-from dataclasses import dataclass
+`describe` is held to the real modules by a test. A router of your own counts as the built-in one.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
 
 from raymoe.config.model import ModelConfig
+
+Shapes = dict[str, tuple[int, ...]]  # by parameter name
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The parameters of one residual branch, or of what lies outside the blocks, by how a token uses them."""
+
+    kind: Literal["attention", "mlp", "moe", "outer"]
+    matrices: Shapes  # multiply every token
+    others: Shapes  # cost no matmul to speak of: norms, the depth gate and an embedding that is only looked up
+    experts: Shapes = field(default_factory=dict)  # stacked along the first axis
+
+    @cached_property
+    def matrix_size(self) -> int:
+        return _count(self.matrices)
+
+    @cached_property
+    def dense_size(self) -> int:
+        return self.matrix_size + _count(self.others)
+
+    @cached_property
+    def expert_size(self) -> int:
+        return _count(self.experts)
 
 
 @dataclass(frozen=True)
@@ -17,21 +47,87 @@ class Sizes:
         return self.dense + self.experts
 
 
+@dataclass(frozen=True)
+class Architecture:
+    outer: Part  # the embedding, the final norm and the head
+    branches: dict[str, Part]  # by module name, in the order of forward. Layers that are alike share a part
+    experts: int
+    top_k: int
+    attention_flops: int  # of one layer's scores and mixing, for one token in forward
+
+    def shapes(self) -> Shapes:
+        """Of every parameter, by its name in the model."""
+        parts = {"": self.outer} | {f"{name}.": part for name, part in self.branches.items()}
+        return {
+            prefix + name: shape
+            for prefix, part in parts.items()
+            for name, shape in (part.matrices | part.others | part.experts).items()
+        }
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        parts = [self.outer, *self.branches.values()]
+        dense, experts = sum(part.dense_size for part in parts), sum(part.expert_size for part in parts)
+        chosen = experts * self.top_k // self.experts
+        attention = self.attention_flops * sum(part.kind == "attention" for part in parts)
+        forward = 2 * (sum(part.matrix_size for part in parts) + chosen) + attention
+        return Sizes(dense, experts, dense + chosen, 3 * forward)
+
+
 def sizes(model: ModelConfig) -> Sizes:
-    width, moe = model.width, model.moe
+    return describe(model).sizes
+
+
+def describe(model: ModelConfig) -> Architecture:
+    """raymoe's own decoder."""
+    attention, mlp, moe = _attention(model), _mlp(model), _moe(model)
+    branches = {}
+    for layer in range(model.layers):
+        branches[f"blocks.{layer}.attention"] = attention
+        branches[f"blocks.{layer}.mlp"] = mlp if layer < model.dense_layers else moe
+    flops = 2 * model.heads * model.head_width * model.seq_len  # two matmuls over the causal half of the square
+    return Architecture(_outer(model), branches, model.moe.experts, model.moe.top_k, flops)
+
+
+def _outer(model: ModelConfig) -> Part:
+    table, norm = (model.vocab, model.width), (model.width,)
+    if model.tie_embeddings:
+        return Part("outer", {"embedding.weight": table}, {"norm.weight": norm})
+    return Part("outer", {"head.weight": table}, {"embedding.weight": table, "norm.weight": norm})
+
+
+def _attention(model: ModelConfig) -> Part:
     queries, keys = model.heads * model.head_width, model.key_value_heads * model.head_width
-    qk_norms = {"none": 0, "head": 2 * model.head_width, "full": queries + keys}[model.qk_norm]
-    expert, embedding = 3 * width * moe.hidden, model.vocab * width
-    matrices = (
-        model.layers * 2 * width * (queries + keys)
-        + model.dense_layers * 3 * width * model.mlp_hidden
-        + model.moe_layers * (width * moe.experts + moe.shared * expert)
-        + embedding
-    )
-    vectors = (
-        model.layers * (2 * width + qk_norms) + width + (model.moe_layers * (width + 1) if model.depth.skip else 0)
-    )
-    dense = matrices + vectors + (0 if model.tie_embeddings else embedding)
-    chosen = model.moe_layers * moe.top_k * expert
-    attention = model.layers * 6 * queries * model.seq_len  # causal, so half of the full square
-    return Sizes(dense, model.moe_layers * moe.experts * expert, dense + chosen, 6 * (matrices + chosen) + attention)
+    norms: Shapes = {"norm.weight": (model.width,)}
+    if model.qk_norm != "none":
+        norms["q_norm.weight"] = (queries if model.qk_norm == "full" else model.head_width,)
+        norms["k_norm.weight"] = (keys if model.qk_norm == "full" else model.head_width,)
+    matrices: Shapes = {"qkv.weight": (queries + 2 * keys, model.width), "out.weight": (model.width, queries)}
+    return Part("attention", matrices, norms)
+
+
+def _mlp(model: ModelConfig) -> Part:
+    return Part("mlp", _swiglu("", model.width, model.mlp_hidden), {"norm.weight": (model.width,)})
+
+
+def _moe(model: ModelConfig) -> Part:
+    width, moe = model.width, model.moe
+    matrices: Shapes = {"moe.router.weight": (moe.experts, width)}
+    if moe.shared:
+        matrices |= _swiglu("moe.shared.", width, moe.shared * moe.hidden)
+    others: Shapes = {"norm.weight": (width,)}
+    if model.depth.skip:
+        others |= {"gate.weight": (1, width), "gate.bias": (1,)}
+    experts: Shapes = {
+        "moe.experts.w_in": (moe.experts, 2 * moe.hidden, width),
+        "moe.experts.w_out": (moe.experts, width, moe.hidden),
+    }
+    return Part("moe", matrices, others, experts)
+
+
+def _swiglu(prefix: str, width: int, hidden: int) -> Shapes:
+    return {f"{prefix}up.weight": (2 * hidden, width), f"{prefix}out.weight": (width, hidden)}
+
+
+def _count(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from raymoe.config.hardware import LOGITS_PER_CHUNK
-from raymoe.config.sizes import sizes
-from raymoe.plan.branches import Branch, branches
-from raymoe.plan.workload import Workload
+from raymoe.plan.workload import Branch, Workload
 
 INTEGER = 8  # bytes of a value of a coupled stream
 
@@ -32,20 +30,20 @@ class Memory(NamedTuple):
 def peak_memory(work: Workload) -> Memory:
     weights = _weights(work)
     moments = [
-        Memory(weights, weights if work.passes > 1 else gradients, 2 * weights, activations, temporaries)
+        Memory(weights, weights if work.micro_batches > 1 else gradients, 2 * weights, activations, temporaries)
         for gradients, activations, temporaries in _moments(work)
     ]
     return max(moments, key=sum)
 
 
 def _moments(work: Workload) -> Iterator[tuple[float, float, float]]:
-    """The gradients that this pass has finished, the activations and the temporaries."""
-    model, chain = work.config.model, branches(work)
+    """The gradients that this micro-batch has finished, the activations and the temporaries."""
+    model, chain = work.config.model, work.branches
     stream = work.tokens * model.width * work.wide
     integers = 2 * work.tokens * model.width * INTEGER if model.stream == "coupled" else 0
-    table = model.vocab * model.width * work.wide  # the embedding, or the output projection
+    table = work.architecture.outer.matrix_size * work.wide  # the embedding, or the output projection
     tables = table * (1 if model.tie_embeddings else 2)
-    # FSDP keeps the tables gathered all through the pass, and reduces their gradients only at its end.
+    # FSDP keeps the tables gathered all through a micro-batch, and reduces their gradients only at its end.
     gathered = tables if _sharded(work) else 0
     # The output projection's gradient comes first. It waits for FSDP, or for that of the embedding that it is tied to.
     waits = _sharded(work) or model.tie_embeddings
@@ -72,7 +70,7 @@ def _moments(work: Workload) -> Iterator[tuple[float, float, float]]:
     if _sharded(work):
         yield _weights(work), 0, 2 * tables  # their gradients, beside the gathered weights and then a buffer to reduce
     else:
-        embedding = waiting + (table if work.passes > 1 else 0)  # its gradients, before they are added
+        embedding = waiting + (table if work.micro_batches > 1 else 0)  # its gradients, before they are added
         yield _weights(work), 0, max(embedding, _bucket(work, chain, table))
 
 
@@ -81,7 +79,7 @@ def _sharded(work: Workload) -> bool:
 
 
 def _weights(work: Workload) -> float:
-    size = sizes(work.config.model)
+    size = work.architecture.sizes
     return _held(work, size.dense, size.experts / work.config.parallel.expert)
 
 
@@ -114,7 +112,7 @@ def _loss(work: Workload, table: float) -> float:
 
 def _bucket(work: Workload, chain: list[Branch], table: float) -> float:
     """The flat copy of gradients that one all-reduce takes. It closes on the first parameter that fills it."""
-    config, size = work.config, sizes(work.config.model)
+    config, size = work.config, work.architecture.sizes
     limit = config.parallel.bucket_mb * 2**20
     dense = min(work.wide * size.dense, limit + table) if config.cluster.workers > 1 else 0
     largest = work.wide * max(branch.experts for branch in chain) * 2 / 3

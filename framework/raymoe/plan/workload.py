@@ -1,28 +1,48 @@
-"""What one worker does in one pass, when every row is full, every block runs and the router spreads tokens evenly."""
+"""What one worker does for one micro-batch, when every row is full, every block runs and the load is even.
+
+A branch's terms list the tensors that the model's code makes. Shapes are written with T tokens, D width, Q and K the
+widths of all queries and all keys, E experts and H hidden.
+"""
 
 import functools
 import math
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
-from raymoe.config import Config
+from raymoe.config import Config, ConfigError
+from raymoe.config.sizes import Architecture, Part, describe
+
+INDEX = 8  # bytes
+
+
+@dataclass(frozen=True)
+class Branch:
+    dense: int  # parameters, leaving out the norms' few
+    experts: int  # parameters of this worker's experts, before any sharding over their replicas
+    flops: float  # of forward. Backward has twice as many
+    saved: float  # bytes that forward leaves for backward, besides the input
+    scratch: float  # bytes that backward needs for a moment, besides the weights' gradients
+    rerun: bool  # whether forward runs again in backward, in place of saving
+    delivered: float = 0  # bytes that the all-to-all brings in one forward
 
 
 @dataclass(frozen=True)
 class Workload:
     config: Config
+    architecture: Architecture
     device: str
     precision: str
     kernel: str
     wide: int  # bytes of a weight, a gradient, a moment or a value of the residual stream
     narrow: int  # bytes of a matmul's operand
-    passes: int  # micro-batches in one step
+    micro_batches: int  # in one step, whose gradients accumulate
     tokens: int
     routes: float  # that this worker's tokens take, and so also that its experts compute
     rows: float  # tokens that it sends to other workers, and so also that it receives
 
     @classmethod
     def of(cls, config: Config) -> "Workload":
+        check_can_plan(config)
         model, moe = config.model, config.model.moe
         device = "cpu" if config.cluster.device == "cpu" else "cuda"
         precision, kernel = config.train.precision, moe.kernel
@@ -31,12 +51,15 @@ class Workload:
         if kernel == "auto":
             kernel = {("cuda", "bf16"): "grouped", ("cpu", "fp32"): "native"}.get((device, precision), "looped")
         wide, narrow = {"bf16": (4, 2), "fp32": (4, 4), "fp64": (8, 8)}[precision]
-        passes = config.train.global_batch // (config.cluster.workers * config.micro_batch)
+        micro_batches = config.train.global_batch // (config.cluster.workers * config.micro_batch)
         tokens = config.micro_batch * model.seq_len
         routes, rows = _per_token(
             moe.experts, moe.top_k, moe.groups, moe.top_groups, config.parallel.expert, model.capacity, model.seq_len
         )
-        return cls(config, device, precision, kernel, wide, narrow, passes, tokens, tokens * routes, tokens * rows)
+        routes, rows = tokens * routes, tokens * rows
+        return cls(
+            config, describe(model), device, precision, kernel, wide, narrow, micro_batches, tokens, routes, rows
+        )
 
     @property
     def cast(self) -> int:
@@ -46,6 +69,89 @@ class Workload:
     @property
     def remote_routes(self) -> float:
         return self.routes * (1 - 1 / self.config.parallel.expert)
+
+    @functools.cached_property
+    def branches(self) -> list[Branch]:
+        """In the order of forward."""
+        parts, cost_of = self.architecture.branches.values(), {"attention": _attention, "mlp": _mlp, "moe": _moe}
+        costs = {part: cost_of[part.kind](self, part) for part in set(parts)}
+        return [costs[part] for part in parts]
+
+
+def check_can_plan(config: Config) -> None:
+    for key, entry, known in ("model", config.model.custom, "its decoder"), ("optim", config.optim.custom, "AdamW"):
+        if entry is not None:
+            raise ConfigError(
+                f"{key}.custom cannot be planned: raymoe knows the memory and time only of {known}."
+                f" Leave {key}.custom out to plan with that."
+            )
+
+
+def _reruns(work: Workload, name: str) -> bool:
+    model = work.config.model
+    return model.memory == "reversible" or (model.memory == "recompute" and model.recompute in ("both", name))
+
+
+def _attention(work: Workload, part: Part) -> Branch:
+    model, weights = work.config.model, part.matrix_size
+    T, (D, Q) = work.tokens, part.matrices["out.weight"]
+    K = (part.matrices["qkv.weight"][0] - Q) // 2
+    saved = T * work.narrow * (D + (Q + 2 * K) + (Q + K) + Q)  # normed input; q, k, v; rotated q, k; mixed values
+    if (work.device, work.precision) == ("cpu", "fp32") and model.qk_norm != "full":
+        saved -= T * work.narrow * (Q + K)  # the C kernel rotates them again
+    if work.cast and model.qk_norm != "none":
+        saved += T * work.wide * (Q + K)  # the norms' inputs, widened
+    scratch = T * work.narrow * (2 * Q + 2 * K)  # gradients of the mixed values, and of q, k, v
+    flops = T * (2 * weights + work.architecture.attention_flops)
+    return Branch(weights, 0, flops, saved + work.cast * weights, scratch, _reruns(work, "attention"))
+
+
+def _mlp(work: Workload, part: Part) -> Branch:
+    T, (D, H), weights = work.tokens, part.matrices["out.weight"], part.matrix_size
+    saved = T * work.narrow * (D + 4 * H)  # normed input; a, b, silu(a) and their product
+    scratch = T * work.narrow * 2 * H
+    return Branch(weights, 0, 2 * T * weights, saved + work.cast * weights, scratch, _reruns(work, "experts"))
+
+
+def _moe(work: Workload, part: Part) -> Branch:
+    model, parallel = work.config.model, work.config.parallel
+    T, (E, D, H) = work.tokens, part.experts["moe.experts.w_out"]
+    _, shared_hidden = part.matrices.get("moe.shared.out.weight", (D, 0))
+    held, one_expert = E // parallel.expert, part.expert_size // E
+    weights, arrived = held * one_expert, work.rows * D * work.narrow
+
+    saved: float = T * (work.wide + work.cast) * D + work.cast * weights  # the router's input, and the casts
+    saved += T * work.wide * 3 * E  # logits, scores and the balancing loss's shares
+    saved += work.routes * (2 * H * work.narrow + 3 * INDEX + 2 * work.wide)  # up-projections, indices and gates
+    saved += arrived
+    if model.moe.scores == "sigmoid":
+        saved += T * work.wide * 2 * E  # the scores, and what the logarithm of a sigmoid keeps
+    if shared_hidden:  # as a dense MLP
+        saved += T * (work.cast * D + work.narrow * 4 * shared_hidden) + work.cast * (part.matrix_size - E * D)
+    if work.device == "cpu":
+        saved += arrived  # `index_add_` keeps the results that came back
+    if model.depth.skip:
+        saved += T * (work.wide + work.narrow) * D  # the gate's input, and the output that it scales
+
+    split = parallel.expert > 1 and parallel.overlap  # then a call of the kernel has the arrived routes at most
+    routes, rows = (work.remote_routes, work.rows) if split else (work.routes, T + work.rows)
+    scratch = {
+        "looped": routes / held * work.narrow * (2 * D + 6 * H) + rows * work.wide * D,  # one expert at a time
+        "native": routes / held * work.narrow * 3 * H + rows * work.wide * D,
+        "grouped": routes * work.narrow * (D + 4 * H),
+        "triton": routes * work.narrow * (D + 3 * H),
+    }[work.kernel]
+    scratch += arrived  # the results' gradients
+    if split:
+        scratch += work.narrow * weights  # the arrived routes and the local ones each make a gradient
+    elif parallel.expert > 1:  # the arrived tokens are joined to the local ones, and so are their gradients
+        saved += T * D * (work.narrow - work.cast)
+        scratch += T * D * work.narrow
+
+    scratch = max(scratch, T * work.narrow * 2 * shared_hidden)
+
+    flops = 2 * (T * part.matrix_size + work.routes * one_expert)
+    return Branch(part.matrix_size, weights, flops, saved, scratch, _reruns(work, "experts"), 2 * arrived)
 
 
 @functools.cache
