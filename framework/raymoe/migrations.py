@@ -14,7 +14,7 @@ from typing import Any, Literal
 from raymoe.config import ConfigError
 from raymoe.storage import StoragePath
 
-Kind = Literal["run", "source", "checkpoint", "index", "tokens", "sweep", "lease", "turn", "wandb"]
+Kind = Literal["run", "source", "datasets", "checkpoint", "index", "tokens", "sweep", "lease", "turn", "wandb"]
 Content = dict[str, Any]
 Migration = Callable[[Content, StoragePath], Content]
 
@@ -85,6 +85,7 @@ def _corpus_1_to_2(corpus: Content) -> Content:
         "parts": [part(each, None if validation else "tail") for each in corpus["parts"]],
         "weights": corpus["weights"],
         "validation": [part(validation, None)] if validation else [],
+        "datasets": [],
         "isolate_documents": corpus["isolate_documents"],
         "documents": "paragraph",
         "holdout": "tail",
@@ -165,6 +166,7 @@ _MIGRATIONS: dict[Kind, list[Migration]] = {
     "tokens": [_tokens_1_to_2],
     "sweep": [_sweep_1_to_2],
     "source": [],
+    "datasets": [],
     "index": [],
     "lease": [],
     "wandb": [],

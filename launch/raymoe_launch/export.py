@@ -77,9 +77,7 @@ def main(arguments: Sequence[str]) -> None:
         if tokenizer:
             tokenizer.save(folder)
         else:
-            note(
-                "The run read .bin ids, so the export has no tokenizer. For one, set data.tokenizer to what made them."
-            )
+            note("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
         trained = _compare_losses(saved, step) if drops else load_model(saved, step, device=torch.device("cpu"))
         write_model(trained.model, config, folder, torch.bfloat16 if options.precision == "bf16" else torch.float32)
     print(f"Wrote step {step} to {options.to} as {config['architectures'][0]}, in {options.precision}.")

@@ -17,6 +17,7 @@ from raymoe.run.saved import SavedRun, tokenizer_of
 if TYPE_CHECKING:
     from raymoe.inference import TrainedModel
 
+DATASET = "data.dataset._target_"
 ROUTER, TOKENIZER = "model.moe.router._target_", "data.tokenizer"
 
 
@@ -24,7 +25,8 @@ ROUTER, TOKENIZER = "model.moe.router._target_", "data.tokenizer"
 class _Named(Section):
     dir: str | None = key(None, "The run's folder, or its s3:// address. Required.")
     router: str | None = key(None, "Repeat this for a run with a router of your own. Only then is it imported.")
-    tokenizer: str | None = key(None, "For a run that read .bin ids and named no tokenizer: the one that made them.")
+    dataset: str | None = key(None, "Likewise, to read the run's own dataset. Join several names by commas.")
+    tokenizer: str | None = key(None, "For a run that read ids and named no tokenizer: the one that made them.")
 
 
 @dataclass
@@ -49,6 +51,7 @@ class RunOptions(Section):
         yield "run.dir", named["dir"]
         yield from ((name, field) for name, field in super().declared_keys() if name != "changes")
         yield ROUTER, named["router"]
+        yield DATASET, named["dataset"]
         yield TOKENIZER, named["tokenizer"]
         for name, doc in cls.borrowed.items():
             field = copy.copy(training[name])
@@ -82,7 +85,7 @@ class RunOptions(Section):
         from raymoe.inference import load_model  # only now, so that a mistake is reported before torch has loaded
 
         changes = {name: value for name, value in self.changes.items() if name != "run.dir"}
-        if changes.get(ROUTER):
+        if changes.get(ROUTER) or changes.get(DATASET):
             sys.path.append(os.getcwd())  # as in training
         return load_model(saved, step, changes)
 

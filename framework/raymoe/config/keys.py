@@ -104,8 +104,13 @@ class Section:
 
     def targets(self) -> list[Target]:
         """All of the user's own code that this section names."""
-        values = self.flat()
-        return [target for name in self.target_keys() for target in Target.all_of(name, values[name])]
+        found = []
+        for field in dataclasses.fields(self):
+            if _section_type(field):
+                found += getattr(self, field.name).targets()
+            elif "target" in field.metadata:
+                found += Target.all_of(self.prefix + field.name, getattr(self, field.name))
+        return found
 
     def flat(self) -> dict[str, Any]:
         """Every value below this section, by its dotted name."""

@@ -1,4 +1,8 @@
-"""From files to batches: sources -> documents -> chunks of tokens -> cache -> corpus -> rows, taken in an order."""
+"""From files, or a user's dataset, to batches.
+
+On the driver: files -> sources -> text and records -> tokenizing -> cache. `prepare` runs these, and gives a `Corpus`.
+On a worker: token_dataset or own_dataset -> sampler, which gives a `Batch`.
+"""
 
 from raymoe.data.corpus import Corpus
 from raymoe.data.prepare import Stored, prepare_corpus

@@ -1,11 +1,12 @@
-"""The token cache on disk, and the handle on it that workers get."""
+"""What a run reads, as plain data that it stores and sends to its workers: the token cache, and any datasets."""
 
 import dataclasses
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +17,18 @@ from raymoe.storage import StoragePath
 READER = 2  # it goes up whenever the same files and keys come to give other tokens
 MANIFEST, TOKENS, ENDS, RESPONSES = "manifest.json", "tokens.bin", "ends.bin", "responses.bin"
 POSITION = np.dtype("<i8")
+
+Split = Literal["train", "validation"]
+
+
+class Row(NamedTuple):
+    """What a dataset gives the sampler: one row of a `Batch`, without its pads."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    unscored: np.ndarray
+    documents: np.ndarray | int = 0
+    extras: Mapping[str, np.ndarray] = {}
 
 
 class BrokenCacheError(ConfigError):
@@ -106,17 +119,29 @@ class Part:
 
 
 @dataclass(frozen=True)
+class DatasetPart:
+    """A user's dataset, as far as it is known without importing it."""
+
+    key: str
+    origin: str  # a digest of its `_target_` and arguments
+    validates: bool
+    holdout: str | None
+
+
+@dataclass(frozen=True)
 class Corpus:
     """Describes the tokens of all sources and holds none of them, so it is cheap to send to a worker."""
 
     root: Path
     parts: tuple[Part, ...]
-    weights: tuple[int, ...]  # with no common factor
+    weights: tuple[int, ...]  # of the parts, and then of the datasets that train, with no common factor
     validation: tuple[Part, ...]  # held out whole, beside the parts' own tenths
     isolate_documents: bool
     documents: str  # these three as `resolved_keys` gives them
     holdout: str
     too_long: str
+    datasets: tuple[DatasetPart, ...] = ()
+    opened: tuple[Any, ...] = dataclasses.field(default=(), compare=False)  # on a worker, an `OwnDataset` for each
 
     def resolved_keys(self) -> dict[str, str]:
         """What the `auto` keys came to. One stays `auto` where the sources differ, or where it has no bearing."""
@@ -126,7 +151,7 @@ class Corpus:
         """Those of `resolved_keys` that have no bearing. A run may have inherited a value for one."""
         bearing = {
             "data.documents": any(part.plain_text for part in self.all_parts),
-            "data.holdout": any(part.holdout for part in self.parts),
+            "data.holdout": any(part.holdout for part in self.parts) or any(each.holdout for each in self.datasets),
             "data.too_long": any(part.has_pairs for part in self.all_parts),
         }
         return [name for name, bears in bearing.items() if not bears]
@@ -142,7 +167,14 @@ class Corpus:
         tokens = [(each.dtype, each.tokens_digest, each.ends_digest, each.responses_digest) for each in manifests]
         too_long = any(part.has_pairs for part in self.all_parts) and self.too_long
         rules = [[(part.holdout, part.kept) for part in self.parts], self.weights, self.isolate_documents, too_long]
-        return hashlib.sha256(json.dumps([tokens, *rules]).encode()).hexdigest()
+        datasets = [(each.origin, each.validates, each.holdout) for each in self.datasets]
+        return hashlib.sha256(json.dumps([tokens, *rules, *datasets]).encode()).hexdigest()
+
+    @property
+    def trained_on(self) -> set[str]:
+        """A digest of each source that training reads."""
+        own = {each.origin for each in self.datasets if not each.validates}
+        return own | {part.manifest.tokens_digest for part in self.parts}
 
     def files(self) -> list[str]:
         """The cache's files, relative to `root`. A copy that is made in this order never looks whole too soon."""
@@ -159,7 +191,8 @@ class Corpus:
 
     def record(self) -> dict[str, Any]:
         """All but the root, as JSON's types."""
-        fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "root"}
+        fields = dataclasses.asdict(dataclasses.replace(self, opened=()))
+        del fields["root"], fields["opened"]
         return json.loads(json.dumps(fields))
 
     @classmethod
@@ -172,7 +205,8 @@ class Corpus:
 
         try:
             parts, validation = (tuple(map(part, record[name])) for name in ("parts", "validation"))
-            corpus = cls(Path(root), **record)
+            datasets = tuple(DatasetPart(**each) for each in record["datasets"])
+            corpus = dataclasses.replace(cls(Path(root), **record), datasets=datasets, opened=())
             return dataclasses.replace(corpus, parts=parts, weights=tuple(record["weights"]), validation=validation)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(f"The run's record of its token cache is damaged ({error!r}).") from error

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from raymoe.config import ConfigError
 from raymoe.config.data import DataConfig
 from raymoe.data.cache import digest_of, start_digest
-from raymoe.data.corpus import ENDS, POSITION, Corpus, Part
+from raymoe.data.corpus import ENDS, POSITION, Corpus, DatasetPart, Part
 from raymoe.data.files import README, RECORDS, find_files
 from raymoe.data.mapped_arrays import JoinedArray, MappedArray, Positions, StretchPositions
 from raymoe.data.sources import Listed
@@ -161,6 +161,18 @@ class Parent:
             " so validation would measure what was trained on. Set data.validation to other text. Or read the parent's"
             " files with the parent's data keys, and give new text another path, in data.sources."
         )
+
+    def check_datasets(self, datasets: tuple[DatasetPart, ...]) -> None:
+        """One with the parent's `_target_` and arguments is taken to have the parent's rows."""
+        trained = {each.origin: each.holdout for each in self.corpus.datasets if not each.validates}
+        for each in (each for each in datasets if each.origin in trained):
+            if each.validates:
+                tell(f"{each.key}: the parent trained on it, so val_loss may be too low.")
+            elif each.holdout not in (None, trained[each.origin]):
+                raise ConfigError(
+                    f"{each.key}: the parent of run.fork_from trained on rows that data.holdout={each.holdout} would"
+                    " hold out. Keep the parent's data.holdout and validation, or set data.validation_dataset."
+                )
 
     def _starts_with(self, part: Part, old: Part) -> bool:
         """Whether `old`'s rule gives the same split of the start of `part` as it gave of `old`."""

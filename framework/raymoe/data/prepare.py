@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import threading
 from collections.abc import Callable, Collection, Iterable
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from raymoe.config.data import DataConfig
 from raymoe.config.keys import AUTO
 from raymoe.data.bin_files import scan_flat, scan_indexed
 from raymoe.data.cache import Content, building, check_unaltered, digest_of, remember_unaltered, write_chunks
-from raymoe.data.corpus import ENDS, READER, RESPONSES, TOKENS, BrokenCacheError, Corpus, Manifest, Part
+from raymoe.data.corpus import ENDS, READER, RESPONSES, TOKENS, BrokenCacheError, Corpus, DatasetPart, Manifest, Part
 from raymoe.data.files import BIN, RECORDS, TEXT
 from raymoe.data.holdout import Parent, fingerprints
 from raymoe.data.sources import Listed, list_sources
@@ -73,7 +74,7 @@ def prepare_corpus(
             if corpus := _as_stored(stored, config, cache, fetch, check, cause):
                 return corpus
             raise
-        reader = min(part.manifest.reader for part in stored.corpus.all_parts) if stored else READER
+        reader = min([READER, *(part.manifest.reader for part in (stored.corpus.all_parts if stored else ()))])
         if misread := [listed.key for listed in every if listed.since > reader]:
             cause = (
                 f"An earlier raymoe made them, which misread {misread[-1]}, or trained on its held-out files too."
@@ -84,8 +85,9 @@ def prepare_corpus(
         tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens)
         builder = _Builder(config, cache, vocab, tokenize or tokenize_here, fetch, tokenizer)
         elder = Parent(*parent, cache) if parent and not stored else None
-        if elder and any(
-            elder.sharing(each, builder.origin(each), fingerprints(each.key, each.files)) for each in every
+        if elder and (
+            any(each.origin in elder.corpus.trained_on for each in _dataset_parts(config))
+            or any(elder.sharing(each, builder.origin(each), fingerprints(each.key, each.files)) for each in every)
         ):
             taken = {name: value for name, value in _chosen(elder.corpus).items() if config.flat()[name] == AUTO}
             builder.config = config = config.with_keys(taken)
@@ -93,27 +95,33 @@ def prepare_corpus(
         keys = _resolved_keys(config, every, tokenizer, inherited)
         for notice in notices:
             tell(notice)
-        weights = _whole_numbers(listed.source.weight for listed in every if not listed.validates)
+        datasets, held = _dataset_parts(config), sum(listed.validates for listed in every)
+        mixed = [listed.source for listed in every[held:]]
+        mixed += [config.named_datasets()[each.key] for each in datasets if not each.validates]
+        weights = _whole_numbers(source.weight for source in mixed)
+        if elder:
+            elder.check_datasets(datasets)
         own = {part.key: part for part in stored.corpus.all_parts} if stored else {}
         parts: list[Part] = []
 
         def corpus_of(parts: list[Part]) -> Corpus:
-            held = len(parts) - len(weights)
             shown = stored.corpus.resolved_keys() if stored else keys
-            named = {name.removeprefix("data."): value for name, value in shown.items()}
-            return Corpus(cache, tuple(parts[held:]), weights, tuple(parts[:held]), config.isolate_documents, **named)
+            named: dict[str, Any] = {name.removeprefix("data."): value for name, value in shown.items()}
+            trained, validation = tuple(parts[held:]), tuple(parts[:held])
+            return Corpus(cache, trained, weights, validation, config.isolate_documents, datasets=datasets, **named)
 
-        def accept(part: Part) -> None:
-            if len(parts) + 1 == len(every):
-                corpus = corpus_of([*parts, part])
+        def accept(parts: list[Part]) -> None:
+            if len(parts) == len(every):
+                corpus = corpus_of(parts)
                 if stored and corpus.digest != stored.corpus.digest:
-                    raise _other_text()
+                    raise _other_text(corpus)
                 if training and not stored:
                     _refuse_copies(corpus)
                 check(corpus)
 
+        accept(parts)  # where there are only datasets, that is all
         for listed in every:
-            parts.append(builder.part(listed, own.get(listed.key), accept))
+            parts.append(builder.part(listed, own.get(listed.key), lambda part: accept([*parts, part])))
         if elder:
             parts = [elder.continued(*each, config.holdout != AUTO) for each in zip(parts, every, strict=True)]
             check(corpus_of(parts))
@@ -145,7 +153,8 @@ def _as_stored(
     """The run's own tokens, where the files cannot vouch for them, if the keys are the same and the tokens whole."""
 
     def reading(data: DataConfig) -> tuple[object, ...]:
-        return data.named_sources(), data.splits, data.tokenizer, data.special_tokens, data.isolate_documents
+        sources = data.named_sources(), data.named_datasets()
+        return sources, data.splits, data.tokenizer, data.special_tokens, data.isolate_documents
 
     if stored is None or reading(stored.config) != reading(config):
         return None
@@ -161,9 +170,10 @@ def _as_stored(
     return corpus
 
 
-def _other_text() -> ConfigError:
+def _other_text(corpus: Corpus) -> ConfigError:
+    other = "other text, or a dataset with other arguments," if corpus.datasets else "other text"
     return ConfigError(
-        "The run in run.dir was trained on other text than the data keys now give. Use another run.dir, with"
+        f"The run in run.dir was trained on {other} than the data keys now give. Use another run.dir, with"
         " run.fork_from to keep the weights."
     )
 
@@ -192,13 +202,23 @@ def _holdout(config: DataConfig, listed: Listed) -> str | None:
     return usual if config.holdout == AUTO else config.holdout
 
 
+def _dataset_parts(config: DataConfig) -> tuple[DatasetPart, ...]:
+    usual = "spread" if config.holdout == AUTO else config.holdout
+    holdout = None if config.validation or config.validation_dataset else usual
+    return tuple(
+        DatasetPart(key, digest_of(json.dumps(each.dataset, sort_keys=True)), key == "data.validation_dataset", holdout)
+        for key, each in config.named_datasets().items()
+    )
+
+
 def _resolved_keys(
     config: DataConfig, every: list[Listed], tokenizer: Tokenizer, inherited: Collection[str]
 ) -> dict[str, str]:
     too_long = "cut" if config.too_long == AUTO else config.too_long
     found: dict[str, set[str | None]] = {
         "data.documents": {_documents(config, listed, tokenizer) for listed in every},
-        "data.holdout": {_holdout(config, listed) for listed in every},
+        "data.holdout": {_holdout(config, listed) for listed in every}
+        | {each.holdout for each in _dataset_parts(config)},
         "data.too_long": {too_long for listed in every if listed.source.prompt_field},
     }
     keys = {}

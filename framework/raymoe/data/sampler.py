@@ -3,17 +3,22 @@
 The order has no state, so a resumed run or another layout reads the same rows.
 """
 
+import contextlib
 import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from raymoe.config import Config
 from raymoe.config.seeds import derive_seed
-from raymoe.data.corpus import Corpus
-from raymoe.data.token_dataset import Split, TokenDataset, locate
+from raymoe.data.corpus import Corpus, Row, Split
+from raymoe.data.own_dataset import OwnSplit, extra_fields, open_datasets, seeded_draws
+from raymoe.data.token_dataset import locate, token_datasets
+
+ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -32,57 +37,77 @@ class Batch:
         return int(real.sum()), int((real if self.unscored is None else real & ~self.unscored).sum())
 
 
-class Sampler:
-    """The rows of the training or the validation split, one source after another."""
+class Dataset(Protocol):
+    """What the token cache and a user's dataset both come to."""
 
-    def __init__(self, corpus: Corpus, *, split: Split, seq_len: int, packing: bool) -> None:
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Row: ...
+
+
+class Sampler:
+    """The rows of one split, numbered one dataset after another."""
+
+    def __init__(self, corpus: Corpus, *, split: Split, seq_len: int, packing: bool, seed: int = 0) -> None:
+        trains, tokens = split == "train", token_datasets(corpus, split, seq_len, packing)
+        own = [
+            OwnSplit(dataset, part.holdout, split)
+            for part, dataset in zip(corpus.datasets, corpus.opened, strict=True)
+            if part.holdout or part.validates != trains
+        ]
         self.seq_len, self._isolate = seq_len, corpus.isolate_documents and packing
-        parts, self._weights = corpus.parts, corpus.weights
-        if split == "validation":
-            parts = (*corpus.validation, *(part for part in parts if part.holdout))
-            self._weights = (1,) * len(parts)
-        self._sources = [TokenDataset(corpus, part, split, seq_len, packing) for part in parts]
-        self._first_rows = np.cumsum([0, *(source.layout.rows for source in self._sources)]).tolist()
-        for source in self._sources:
-            if not source.layout.rows and (split == "train" or not len(self)):
-                raise source.too_short(split, seq_len)
+        self._datasets: list[Dataset] = [*tokens, *own]
+        self._weights = corpus.weights if trains else (1,) * len(self._datasets)
+        self._first_rows = np.cumsum([0, *map(len, self._datasets)]).tolist()
+        self._extras = extra_fields(corpus)
+        has_prompts = any(each.part.has_pairs for each in tokens) or any(each.has_labels for each in corpus.opened)
+        self._marks_unscored = self._isolate or has_prompts
+        # A user's dataset may draw at random. Validation draws the same in every run, so that runs compare.
+        self._draws = derive_seed(seed if trains else 0, split, "rows") if own else None
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
     def order(self, seed: int, start: int, count: int) -> np.ndarray:
-        """The rows at positions `start` to `start + count` of training, with the sources mixed by weight."""
-        return mixed_order([source.layout.rows for source in self._sources], self._weights, seed, start, count)
+        """What to `take` at positions `start` to `start + count` of training, with the datasets mixed by weight.
+
+        Where rows may be drawn at random, an index holds its position too, in multiples of `len`.
+        """
+        rows = mixed_order([len(dataset) for dataset in self._datasets], self._weights, seed, start, count)
+        if self._draws is None:
+            return rows
+        return rows + np.arange(start, start + count) % (2**62 // len(self)) * len(self)
 
     def take(self, indices: np.ndarray) -> Batch:
         """The rows at `indices`. Index -1 is a row of padding, for a worker that has run out of rows."""
         shape = (len(indices), self.seq_len)
         inputs, targets, documents = (np.zeros(shape, np.int64) for _ in range(3))
         padding, unscored = np.ones(shape, bool), np.zeros(shape, bool)
-        for slot, index in enumerate(map(int, indices)):
-            if index == -1:
-                continue
-            if not 0 <= index < len(self):
-                raise IndexError(f"Row {index} is not among the {len(self)} rows.")
-            which, row = locate(self._first_rows, index)
-            source = self._sources[which]
-            start, stop = source.layout.span(row)
-            tokens, real = source.tokens.read(start, stop), np.s_[slot, : stop - start - 1]
-            inputs[real], targets[real], padding[real] = tokens[:-1], tokens[1:], False
-            if self._isolate or source.part.has_pairs:
-                numbers, in_prompt = source.marks(start, stop)
-                documents[real], unscored[real] = numbers[:-1], in_prompt[1:]
-                if self._isolate:  # nothing that an input sees tells how the next document starts
-                    unscored[real] |= numbers[1:] != numbers[:-1]
-        marked = self._isolate or any(source.part.has_pairs for source in self._sources)
-        return Batch(inputs, targets, padding, documents if self._isolate else None, unscored if marked else None)
+        extras = {name: np.zeros((len(indices), *each.shape), each.dtype) for name, each in self._extras.items()}
+        with contextlib.nullcontext() if self._draws is None else seeded_draws() as seed:
+            for slot, index in enumerate(map(int, indices)):
+                if index == -1:
+                    continue
+                if seed and self._draws is not None:
+                    seed(derive_seed(self._draws, index))
+                    index %= len(self)
+                if not 0 <= index < len(self):
+                    raise IndexError(f"Row {index} is not among the {len(self)} rows.")
+                which, place = locate(self._first_rows, index)
+                row = self._datasets[which][place]
+                real = np.s_[slot, : len(row.inputs)]
+                inputs[real], targets[real], padding[real] = row.inputs, row.targets, False
+                documents[real], unscored[real] = row.documents, row.unscored
+                for name, value in row.extras.items():
+                    extras[name][slot] = value
+        marks = documents if self._isolate else None, unscored if self._marks_unscored else None
+        return Batch(inputs, targets, padding, *marks, extras)
 
 
 def make_sampler(config: Config, corpus: Corpus, split: Split) -> Sampler:
-    return Sampler(corpus, split=split, seq_len=config.model.seq_len, packing=config.data.packing)
-
-
-ROUNDS = 6
+    """It imports and builds the config's own datasets, unless `corpus` has them open."""
+    seq_len, packing = config.model.seq_len, config.data.packing
+    return Sampler(open_datasets(config, corpus), split=split, seq_len=seq_len, packing=packing, seed=config.seed)
 
 
 def training_order(rows: int, seed: int, start: int, count: int) -> np.ndarray:

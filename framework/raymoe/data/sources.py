@@ -68,13 +68,13 @@ def list_sources(config: DataConfig, cache: Path, training: bool) -> tuple[list[
         listed, held_out = lister.training(key, source, named)
         trained.append(listed)
         found += [held_out] if held_out else []
-    if not named and len(trained) > 1:
+    if not (named or config.validation_dataset) and len(trained) > 1:
         _refuse_overlaps(trained, found)
     held = [named] if named else found
     every = [*held, *(lister.without_copies(listed, held) if training else listed for listed in trained)]
     _refuse_idle_fields(every)
     if config.tokenizer is None:
-        _refuse_text_beside_ids(every)
+        _refuse_text_beside_ids(every, bool(config.named_datasets()))
     return every, lister.notices
 
 
@@ -94,6 +94,7 @@ class _Lister:
     def __init__(self, config: DataConfig, cache: Path) -> None:
         self._cache, self._chose_text = cache, config.documents != AUTO
         self._splits = find_splits if config.splits else lambda files: Splits(files, [], [], [])
+        self._validates_on_files = not config.validation_dataset
         self.notices: list[str] = []
 
     def validation(self, source: Source) -> Listed:
@@ -130,12 +131,13 @@ class _Lister:
             if len(free) < len(files):
                 self.notices.append(f"{key}: training leaves out the files of {VALIDATION}.")
             files, chosen = [file for file in files if file in free], [file for file in chosen if file in free]
-        held_out = splits.held_out if splits and not named else []
+        holds_out = self._validates_on_files and not named
+        held_out = splits.held_out if splits and holds_out else []
         if held_out:
             self.notices.append(f"{key}: trains on {some(chosen)}, and validates on {some(held_out)}.")
         if unread := sorted(set(files) - {*chosen, *held_out}):
             self.notices.append(f"{key}: not read, as it is not in the training split: {some(unread)}.")
-        listed = self._listed(key, source, chosen, found, chosen != files, shared=not (named or held_out))
+        listed = self._listed(key, source, chosen, found, chosen != files, shared=holds_out and not held_out)
         if not held_out:
             return listed, None
         return listed, self._listed(f"the held-out split of {key}", source, held_out, found, True, validates=True)
@@ -255,11 +257,12 @@ def _refuse_idle_fields(every: list[Listed]) -> None:
                 )
 
 
-def _refuse_text_beside_ids(every: list[Listed]) -> None:
+def _refuse_text_beside_ids(every: list[Listed], has_datasets: bool) -> None:
     """Its bytes would pass for the ids of a tokenizer that nothing names."""
     text = [listed for listed in every if listed.kind != BIN]
-    if text and any(listed.bin_dtype for listed in every):
+    if text and (has_datasets or any(listed.bin_dtype for listed in every)):
+        sign = "a dataset gives" if has_datasets else "bin_dtype says that the model reads"
         raise ConfigError(
-            f"{text[0].key}: {text[0].files[0]} is text, but bin_dtype says that the model reads ids of some tokenizer."
+            f"{text[0].key}: {text[0].files[0]} is text, but {sign} ids of some tokenizer."
             " Set data.tokenizer to the one that made them, or to bytes."
         )

@@ -5,19 +5,16 @@ import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from raymoe.config import ConfigError
-from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part
+from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part, Row, Split
 from raymoe.data.holdout import HELD_OUT, held_out, tail_start
 from raymoe.data.mapped_arrays import JoinedArray, MappedArray, Positions, Stretches, StretchPositions
 from raymoe.output import tell
 
 PAIRS_AT_ONCE = 1 << 16
-
-Split = Literal["train", "validation"]
 
 
 class TokenDataset:
@@ -25,28 +22,42 @@ class TokenDataset:
 
     def __init__(self, corpus: Corpus, part: Part, split: Split, seq_len: int, packing: bool) -> None:
         part.check(corpus.root)  # a worker may be on a machine that does not see the cache
-        self.part, self._too_long = part, corpus.too_long
+        self.part, self._too_long, self._isolate = part, corpus.too_long, corpus.isolate_documents and packing
         bounds = self._open(corpus.root, split)
         start, stop = bounds[0], bounds[-1]
         self._size = stop - start
         keeps_all = corpus.too_long == "split"  # even a row that has no scored target
-        self.layout: Windows | Documents
+        self._layout: Windows | Documents
         if self._responses is not None and not keeps_all:
             drop = corpus.too_long == "drop"
-            self.layout = Pairs(start, stop, seq_len, self._ends, self._responses, share=packing, drop=drop)
+            self._layout = Pairs(start, stop, seq_len, self._ends, self._responses, share=packing, drop=drop)
         elif packing and not part.has_pairs:
             isolated = self._ends if corpus.isolate_documents and not keeps_all else None
             keep_tail = split == "validation" or len(bounds) > 2
-            self.layout = Windows(bounds, seq_len, keep_tail=keep_tail, isolated=isolated)
+            self._layout = Windows(bounds, seq_len, keep_tail=keep_tail, isolated=isolated)
         else:
-            self.layout = Documents(start, stop, seq_len, self._ends, share=packing)
+            self._layout = Documents(start, stop, seq_len, self._ends, share=packing)
+
+    def __len__(self) -> int:
+        return self._layout.rows
+
+    def __getitem__(self, index: int) -> Row:
+        start, stop = self._layout.bounds(index)
+        tokens = self._tokens.read(start, stop)
+        if not (self._isolate or self.part.has_pairs):
+            return Row(tokens[:-1], tokens[1:], np.zeros(len(tokens) - 1, bool))
+        numbers, in_prompt = self._marks(start, stop)
+        unscored = in_prompt[1:]
+        if self._isolate:  # nothing that an input sees tells how the next document starts
+            unscored |= numbers[1:] != numbers[:-1]
+        return Row(tokens[:-1], tokens[1:], unscored, numbers[:-1])
 
     def _open(self, root: Path, split: Split) -> list[int]:
         """Returns the share's start, the places where text is missing from inside a document, and its end."""
         part, total, folder = self.part, self.part.manifest.tokens, root / self.part.folder
         tokens, ends = JoinedArray(part.token_files(root), part.dtype), MappedArray(folder / ENDS, POSITION)
         responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
-        self.tokens: JoinedArray | Stretches = tokens
+        self._tokens: JoinedArray | Stretches = tokens
         self._ends: Positions = ends
         self._responses: Positions | None = responses
         if part.holdout is None:
@@ -57,12 +68,12 @@ class TokenDataset:
         edges, cuts = held_out(part, ends)
         stretches = (np.concatenate([[0], edges, [total]]) if split == "train" else edges).reshape(-1, 2)
         stretches = stretches[stretches[:, 0] < stretches[:, 1]]
-        self.tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)
+        self._tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)
         self._responses = None if responses is None else StretchPositions(responses, ends, stretches)
-        bounds, is_cut = self.tokens.bounds, np.isin(stretches, cuts)
+        bounds, is_cut = self._tokens.bounds, np.isin(stretches, cuts)
         return [0, *(bounds[at + 1] for at in np.flatnonzero(is_cut[:-1, 1] | is_cut[1:, 0])), bounds[-1]]
 
-    def marks(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    def _marks(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """For each token, its document, counted from the first here, and whether it is in a prompt."""
         first, positions = self._ends.count_up_to(start), np.arange(start, stop)
         numbers = self._ends.read_inside(first, start, stop).searchsorted(positions, side="right")
@@ -94,6 +105,17 @@ class TokenDataset:
         else:
             cause = "validation needs a document of 2 tokens. Add text"
         return ConfigError(f"{self.part.key} is too short: {cause}.")
+
+
+def token_datasets(corpus: Corpus, split: Split, seq_len: int, packing: bool) -> list[TokenDataset]:
+    """Each source's. Refuses one that has no row to train on, and a corpus that has none to validate on."""
+    parts = corpus.parts if split == "train" else (*corpus.validation, *(part for part in corpus.parts if part.holdout))
+    datasets = [TokenDataset(corpus, part, split, seq_len, packing) for part in parts]
+    validates = any(map(len, datasets)) or any(each.validates or each.holdout for each in corpus.datasets)
+    for dataset in datasets:
+        if not len(dataset) and (split == "train" or not validates):
+            raise dataset.too_short(split, seq_len)
+    return datasets
 
 
 def tell_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
@@ -142,7 +164,7 @@ class Windows:
         self._skips = [row - before for before, row in enumerate(unscored)]
         self.rows = self._first_rows[-1] - len(unscored)
 
-    def span(self, row: int) -> tuple[int, int]:
+    def bounds(self, row: int) -> tuple[int, int]:
         part, row = locate(self._first_rows, row + bisect.bisect_right(self._skips, row))
         first = self._bounds[part] + row * self._seq_len
         return first, min(first + self._seq_len + 1, self._bounds[part + 1])
@@ -174,7 +196,7 @@ class Documents:
         self.rows = int(self._block_rows[-1])
         self._recent_groups = functools.lru_cache(RECENT_BLOCKS)(self._groups)
 
-    def span(self, row: int) -> tuple[int, int]:
+    def bounds(self, row: int) -> tuple[int, int]:
         block, row = locate(self._block_rows, row)
         bounds, group_rows = self._recent_groups(self._blocks[block])
         group, row = locate(group_rows, row)

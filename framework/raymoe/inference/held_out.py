@@ -7,11 +7,14 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.data import Corpus, prepare_corpus
+from raymoe.data.own_dataset import open_datasets
 from raymoe.run.derived_keys import with_index_types
 from raymoe.run.saved import SavedRun, tokenizer_of
+from raymoe.run.worker_data import check_datasets
 
 PATHS = ("data.path", "data.validation")
 READING = ("data.field", "data.prompt_field", "data.response_field", "data.bin_dtype", "data.splits")  # of one source
+DATASET = "data.dataset._target_"
 _TOKENISING = ("data.documents", "data.special_tokens")
 
 
@@ -19,7 +22,7 @@ def other_path(saved: SavedRun, changes: Mapping[str, Any]) -> str | None:
     """The other text that `changes` name. Refuses data keys that could take no effect."""
     stored = saved.config.flat()
     changed = [name for name in changes if changes[name] != stored.get(name)]
-    for name in ("data.sources", "data.holdout"):
+    for name in ("data.sources", "data.dataset", "data.validation_dataset", "data.holdout"):
         if name in changed:
             raise ConfigError(f"{name} is for training. To measure other text, give its data.path.")
     paths = {changes[name] for name in PATHS if changes.get(name)}
@@ -46,9 +49,25 @@ def other_text(saved: SavedRun, config: Config, changes: Mapping[str, Any], path
         raise ConfigError(str(error).replace("data.validation", "data.path")) from None
 
 
-def own_text(saved: SavedRun, config: Config) -> Corpus:
+def own_text(saved: SavedRun, config: Config, repeated: str | None) -> Corpus:
+    check_repeated(saved, repeated)
     data = config.data
     if data.special_tokens != saved.config.data.special_tokens:
         raise ConfigError("data.special_tokens cannot change the run's own tokens. Give the text's data.path too.")
-    corpus = dataclasses.replace(saved, config=config).corpus()
+    corpus = open_datasets(config, dataclasses.replace(saved, config=config).corpus())
+    check_datasets(saved.dir, corpus)
     return dataclasses.replace(corpus, isolate_documents=data.isolate_documents, too_long=data.too_long)
+
+
+def check_repeated(saved: SavedRun, repeated: str | None) -> None:
+    """Reading a dataset imports and calls whatever the folder names, so the user has to name it too."""
+    targets = saved.config.data.targets()
+    if {target.name for target in targets} == set(repeated.split(",") if repeated else ()):
+        return
+    if not targets:
+        raise ConfigError(f"{DATASET}={repeated}, but run.dir={saved.dir} has no dataset. Leave the key out.")
+    raise ConfigError(
+        f"run.dir={saved.dir} has a dataset of its own, and loading a run never runs code that it names. If you trust"
+        f" {' and '.join(repr(target.entry) for target in targets)}, add {DATASET}= with"
+        f" {'that name' if len(targets) == 1 else 'those names, joined by commas'}."
+    )

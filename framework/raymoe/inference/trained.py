@@ -15,7 +15,7 @@ import torch
 from raymoe.config import Config, ConfigError
 from raymoe.data import Corpus, Sampler, make_sampler
 from raymoe.data.tokenizer import Tokenizer
-from raymoe.inference.held_out import PATHS, READING, other_path, other_text, own_text
+from raymoe.inference.held_out import DATASET, PATHS, READING, check_repeated, other_path, other_text, own_text
 from raymoe.model.decoder import Decoder
 from raymoe.run.checkpoint import load_weights
 from raymoe.run.saved import SavedRun, read_run, tokenizer_of
@@ -32,6 +32,7 @@ class TrainedModel:
     saved: SavedRun
     device: torch.device
     other: Corpus | None = None  # the text that the changes name
+    datasets: str | None = None  # the names of the run's own, as the changes repeat them
 
     @property
     def precision(self) -> str:
@@ -41,7 +42,7 @@ class TrainedModel:
         return tokenizer_of(self.saved, self.config.data.tokenizer, self.config.data.special_tokens)
 
     def held_out(self, corpus: Corpus | None = None) -> Sampler:
-        corpus = corpus or self.other or own_text(self.saved, self.config)
+        corpus = corpus or self.other or own_text(self.saved, self.config, self.datasets)
         return make_sampler(self.config, corpus, "validation")
 
     def evaluate(self, corpus: Corpus | None = None) -> passes.Evaluation:
@@ -60,9 +61,12 @@ def load_model(
 
     With `data.path` among them, `evaluate` measures all of that text, as `launch eval` does.
     A run with a router of your own loads only if `changes` names it again, as `model.moe.router._target_`.
+    Likewise, it reads a dataset of your own only with `data.dataset._target_`.
     """
     saved = run if isinstance(run, SavedRun) else read_run(str(run))
     changes, step = dict(changes or {}), saved.step(step)
+    if datasets := changes.pop(DATASET, None):
+        check_repeated(saved, datasets)
     path = other_path(saved, changes)
     kept = {name: value for name, value in changes.items() if name not in (*PATHS, *READING)}
     config = _for_one_worker(saved, ({"eval.sequences": None} if path else {}) | kept)
@@ -80,7 +84,7 @@ def load_model(
     else:  # drawing a large model's weights takes longer than loading them
         model.to(dtype).to_empty(device=device)
     load_weights(model, saved, step)
-    return TrainedModel(model.eval(), config, step, saved, device, other)
+    return TrainedModel(model.eval(), config, step, saved, device, other, datasets)
 
 
 def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:

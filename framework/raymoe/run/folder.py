@@ -13,7 +13,7 @@ from typing import Any
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import AUTO
 from raymoe.config.yaml import to_yaml
-from raymoe.data import Corpus, Stored, Tokenize, make_sampler
+from raymoe.data import Corpus, Stored, Tokenize
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
 from raymoe.migrations import read_stored, write_stored
 from raymoe.pretrained.kept import KeptSource
@@ -198,13 +198,9 @@ def _corpus(
     tokenizer: Tokenizer,
     inherited: list[str],
 ) -> Corpus:
-    def check(corpus: Corpus) -> None:
-        for split in ("train", "validation"):
-            make_sampler(config, corpus, split)
-
     runs = resumed, fork.parent if fork else None
     stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)
-    return token_cache.prepare(config, check, tokenize, stored, tokenizer, inherited, parent)
+    return token_cache.prepare(config, tokenize, stored, tokenizer, inherited, parent)
 
 
 def _earlier_keys(resumed: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:

@@ -35,15 +35,11 @@ class ForkPoint:
                 (source.folder(self.step) / name).copy_to(store.folder(self.step) / name)
             write_stored(index := store.folder(self.step) / INDEX, "index", read_index(index))
             progress = manifest["progress"] | {"skipped_in_a_row": 0}
-            if not _token_digests(corpus) & _token_digests(self.parent.corpus_handle()):
+            if not corpus.trained_on & self.parent.corpus_handle().trained_on:
                 progress["position"] = 0  # so that it meets each new row once first
             store.commit(CheckpointInfo(self.step), progress, manifest["files"] | {INDEX: checksum(index)})
         except (OSError, ValueError) as error:
             raise ConfigError(f"Could not copy {source.folder(self.step)} to {store.root}: {reason(error)}.") from error
-
-
-def _token_digests(corpus: Corpus) -> set[str]:
-    return {part.manifest.tokens_digest for part in corpus.parts}
 
 
 def find_fork_point(config: Config) -> ForkPoint:

@@ -135,7 +135,7 @@ def tokenizer_of(saved: SavedRun, named: str | None, special_tokens: bool | None
         return saved.tokenizer(special_tokens)
     if named is None:
         raise ConfigError(
-            f"run.dir={saved.dir} read .bin ids, and has no tokenizer. Set data.tokenizer to the folder or id of the"
+            f"run.dir={saved.dir} read ids, and has no tokenizer. Set data.tokenizer to the folder or id of the"
             " one that made them, or to bytes."
         )
     specials = data.special_tokens if special_tokens is None else special_tokens

@@ -1,7 +1,7 @@
 """A token cache in S3 is read through a copy on each node, since batches come from mapped files."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from raymoe.config import Config, ConfigError
 from raymoe.data import Corpus, Stored, Tokenize, prepare_corpus
 from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
-from raymoe.data.token_dataset import tell_of_long_pairs
+from raymoe.data.token_dataset import tell_of_long_pairs, token_datasets
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.storage import StoragePath, commit, lock_folder, node_scratch, reason
 
@@ -26,7 +26,6 @@ def local_cache(cache: StoragePath) -> Path:
 
 def prepare(
     config: Config,
-    check: Callable[[Corpus], None],
     tokenize: Tokenize | None,
     stored: Stored | None = None,
     tokenizer: Tokenizer | None = None,
@@ -45,6 +44,9 @@ def prepare(
             if not (root / name / MANIFEST).exists() and (cache / name / MANIFEST).exists():
                 commit(cache / name, root / name, marker=MANIFEST)
 
+    def check(corpus: Corpus) -> None:
+        check_tokens(config, corpus)
+
     fetch = fetch_part if cache.remote else lambda name: None
     corpus = prepare_corpus(
         config.data,
@@ -61,6 +63,12 @@ def prepare(
     )
     tell_of_long_pairs(corpus, config.model.seq_len)
     return corpus
+
+
+def check_tokens(config: Config, corpus: Corpus) -> None:
+    """That both splits have rows. It opens the `.bin` sources too, but no dataset."""
+    for split in ("train", "validation"):
+        token_datasets(corpus, split, config.model.seq_len, config.data.packing)
 
 
 def publish(corpus: Corpus, cache: StoragePath) -> None:

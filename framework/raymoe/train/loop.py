@@ -129,7 +129,7 @@ def _warn(checkpoints: Checkpoints, report: Report) -> None:
 
 def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
     config = run.config
-    corpus = group.agree_patiently(lambda: open_data(run, group.rank))
+    corpus = open_data(run, group)
     if device.type == "cpu":
         tune_allocator(config.parallel.shard)
         if config.train.precision in ("auto", "fp32"):
