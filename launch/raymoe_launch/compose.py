@@ -212,7 +212,7 @@ def _check_hydras_own(name: str, argument: str, sweeping: bool) -> None:
 
 def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
     """The keys of a saved config that `auto` resolved for what the command line now changes."""
-    if changed in ("data.path", "data.sources", "data.validation"):
+    if changed.startswith(("data.path", "data.sources", "data.dataset._target_", "data.validation")):
         return set(DataConfig.auto_keys())
     if changed in ("data.packing", "data.isolate_documents", "data.tokenizer"):
         return {"data.documents"} if saved.get("data.documents") == "file" else set()

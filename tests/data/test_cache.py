@@ -58,11 +58,10 @@ def test_a_corpus_opens_from_its_record_and_a_copy_of_its_files(corpus_of, tmp_p
     shutil.rmtree(corpus.root)
     opened = Corpus.from_record(json.loads(json.dumps(corpus.record())), mirror)
     assert opened == pickle.loads(pickle.dumps(corpus)).at(mirror)
-    opened.verify()
     assert Sampler(opened, split="validation", seq_len=4, packing=True).take([0]).inputs.tolist() == [list(b"held")]
     (mirror / corpus.files()[0]).write_bytes(TEXT.upper())
     with pytest.raises(ConfigError, match=r"tokens\.bin was altered"):
-        opened.verify()
+        builder.check_unaltered(opened.parts[0], mirror)
     for change in [{"weights": None}, {"parts": [{}]}]:
         with pytest.raises(ConfigError, match="damaged"):
             Corpus.from_record(corpus.record() | change, mirror)

@@ -7,8 +7,8 @@ import pytest
 from raymoe.config import DataConfig
 from raymoe.data import Sampler, holdout, prepare_corpus, token_dataset
 from tests.data import naive, samples
-from tests.data.test_flat import write_megatron
-from tests.data.test_rows import assert_marked
+from tests.data.test_bin_files import write_megatron
+from tests.data.test_token_dataset import assert_marked
 
 
 @pytest.fixture

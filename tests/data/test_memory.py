@@ -39,6 +39,7 @@ def traced_peak(function, *arguments):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "unit"), [("a.txt", b"the ship "), ("a.jsonl", b'{"text": "%s"}\n' % (b"ship " * 50))]
 )

@@ -14,7 +14,7 @@ from raymoe.data import Sampler
 from raymoe.run.folder import open_run
 from raymoe.run.saved import read_run
 from tests.data import samples
-from tests.data.test_flat import IDS, write_megatron
+from tests.data.test_bin_files import IDS, write_megatron
 
 TEXT = b"".join(b"paragraph %d\n\n" % number for number in range(30))
 RECORDS = samples.jsonl({"text": each} for each in TEXT.decode().strip().split("\n\n"))

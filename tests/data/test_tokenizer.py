@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from raymoe.config import ConfigError
@@ -61,6 +62,18 @@ def test_text_with_no_spaces_has_the_ids_of_the_whole(corpus_of, folder, tmp_pat
         for chunk in tokenizing.tokenize_here(tokenizing.Job((share,), (), tokenizer, "file"))
     ]
     assert len(shares) > 5 and [id_ for tokens in made for id_ in tokens] == expected
+
+
+@pytest.mark.parametrize("setting", [{"additional_special_tokens": ["ship"]}, {"pad_token": "<pad>"}])
+def test_the_ids_are_those_of_tokenizer_json_where_the_loader_of_transformers_adds_tokens(folder, setting):
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | setting))
+    plain = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    plain.no_padding()
+    plain.save(str(folder / "tokenizer.json"))
+    ours, theirs = load_tokenizer(str(folder), matches_specials=True), AutoTokenizer.from_pretrained(folder)
+    assert (ours.encode("the ship"), ours.vocab) == (plain.encode("the ship").ids, plain.get_vocab_size())
+    assert len(theirs) > ours.vocab, "transformers now follows the file, so its loader may replace ours"
 
 
 def test_a_cut_inside_a_token_loses_no_text(corpus_of, folder, monkeypatch):

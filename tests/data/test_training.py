@@ -73,7 +73,10 @@ def test_the_loss_is_that_of_each_response_after_its_own_prompt(mix, tmp_path, p
     assert trainer.validate() == pytest.approx(np.mean(losses), rel=1e-10)
 
 
-@pytest.mark.parametrize(("size", "expert", "micro_batch"), [(1, 1, 1), (2, 1, 2), (2, 2, 1)])
+@pytest.mark.parametrize(
+    ("size", "expert", "micro_batch"),
+    [(1, 1, 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, 1, 2), (2, 2, 1)])],
+)
 def test_any_layout_gives_the_references_gradients_and_the_same_losses(workers, mix, size, expert, micro_batch):
     keys = mix | {"model.moe.capacity_factor": 0.75}
     trainer = trainer_for(keys)

@@ -270,7 +270,7 @@ def test_a_runs_own_tokenizer_and_tokens_outlive_their_sources(text, tmp_path):
     shutil.rmtree(tmp_path / "sources")
     saved = read_run((tmp_path / "run").rename(tmp_path / "moved"))
     assert saved.tokenizer().encode("the king sails") == own.encode("the king sails").ids
-    saved.corpus().verify()
+    assert saved.corpus().files()  # which checks their digests
     with pytest.raises(ConfigError, match=r"repeat them: .*data\.tokenizer="):
         run(text, tmp_path / "fork", {"run.fork_from": str(saved.dir), "model.vocab": saved.config.model.vocab})
 

@@ -181,11 +181,6 @@ class Corpus:
         names = [f"{part.folder}/{name}" for part in self.all_parts for name in part.files()]
         return list(dict.fromkeys(names + [f"{part.folder}/{MANIFEST}" for part in self.all_parts]))
 
-    def verify(self) -> None:
-        """Reads the whole cache, and raises BrokenCacheError if a file is absent or altered."""
-        for part in self.all_parts:
-            part.check(self.root, contents=True)
-
     def at(self, root: Path) -> Self:
         return dataclasses.replace(self, root=Path(root))
 

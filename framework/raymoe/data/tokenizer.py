@@ -1,16 +1,30 @@
 """Text to ids and back: bytes, which need no library, or any Hugging Face tokenizer."""
 
 import abc
+import hashlib
 import json
+import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from raymoe.config import ConfigError
 
 DOCUMENT_END = "\n\n"  # closes a document where the tokenizer has no token for that
 LAST_IDS = 64  # in which a text's own EOS is looked for
 TOKENIZER, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # With any other class, `transformers` may build its own pipeline in place of the one in tokenizer.json.
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+SPECIALS, MODEL, MORE_TEMPLATES = "special_tokens_map.json", "config.json", "additional_chat_templates"
+NAMES = (TOKENIZER, SETTINGS, SPECIALS, MODEL, TEMPLATE, f"{MORE_TEMPLATES}/*.jinja")
+ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Settings that name code or other files, or by which `transformers` would change the pipeline that we trained with.
+NOT_PASSED_ON = re.compile(
+    r"tokenizer_class|auto_map|backend|is_local|local_files_only|name_or_path|.*_files?"
+    r"|added_tokens_decoder|add_(bos|eos)_token|add_prefix_space|legacy|from_slow|use_fast"
+)
 
 
 class Tokenizer(abc.ABC):
@@ -89,12 +103,160 @@ class ByteTokenizer(Tokenizer):
         return {TOKENIZER: json.dumps(pipeline) + "\n", SETTINGS: json.dumps(AS_SAVED, indent=2) + "\n"}
 
 
+class HubTokenizer(Tokenizer):
+    """Through `tokenizers` alone, so that the ids are those of tokenizer.json, on which stored runs depend.
+
+    Even the plainest loader of `transformers` adds the tokens that its settings name, and edits the pipeline.
+    """
+
+    def __init__(self, name: str, files: dict[str, str], matches_specials: bool) -> None:
+        self._name, self._given, self.matches_specials = name, files, matches_specials
+        try:
+            self._load(*(json.loads(files.get(file, "{}")) for file in (SETTINGS, SPECIALS, MODEL)))
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise ConfigError(f"data.tokenizer={name} is damaged, or is not a tokenizer: {error}.") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The backend's own pickle forgets `encode_special_tokens`.
+        return HubTokenizer, (self._name, self._given, self.matches_specials)
+
+    def _load(self, settings: dict[str, Any], specials: dict[str, Any], model: dict[str, Any]) -> None:
+        import tokenizers
+
+        backend = self._backend = tokenizers.Tokenizer.from_str(self._given[TOKENIZER])
+        backend.no_truncation()
+        backend.no_padding()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        for _, added in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            if backend.token_to_id(added["content"]) is None:  # some publishers list a token only here
+                flags = {flag: added[flag] for flag in FLAGS if flag in added}
+                backend.add_tokens([tokenizers.AddedToken(added["content"], **flags)])
+        self._encoder = backend if self.matches_specials else _blind_to_specials(backend)
+        self.vocab = max(backend.get_vocab().values()) + 1
+        self.added = tuple(token.content for token in backend.get_added_tokens_decoder().values())
+        self.longest_added = max(map(len, self.added), default=0)
+
+        probe = backend.encode("a 0")
+        text = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        self.opening, after = (probe.ids[: text[0]], probe.ids[text[-1] + 1 :]) if text else (probe.ids, [])
+        roles = {role: self._find(role, settings, specials, model) for role in ROLES}
+        if roles["eos_token"] is None and after:
+            roles["eos_token"] = after[-1]
+        self.eos = roles["eos_token"]
+        if self.eos is None:
+            self.closing = self.encode_bare([DOCUMENT_END])[0]
+        else:
+            self.closing = after if self.eos in after else [*after, self.eos]
+        given = (specials | settings).items()
+        self._settings = {name: _plain(value) for name, value in given if not NOT_PASSED_ON.fullmatch(name)}
+        self._settings = {name: value for name, value in self._settings.items() if self._adds_no_token(name, value)}
+        self._settings |= {role: backend.id_to_token(id_) for role, id_ in roles.items() if id_ is not None}
+        self.digest = hashlib.sha256(f"{self.opening}{self.closing}{backend.to_str()}".encode()).hexdigest()
+
+    def _adds_no_token(self, setting: str, value: Any) -> bool:
+        """`transformers` would give an unknown one a new id, which the model may not have."""
+        tokens = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        named = [token for token in tokens if isinstance(token, str) and setting.endswith(("_token", "_tokens"))]
+        return all(self._backend.token_to_id(token) is not None for token in named)
+
+    def _find(self, role: str, settings: dict[str, Any], specials: dict[str, Any], model: dict[str, Any]) -> int | None:
+        if token := settings.get(role) or specials.get(role):
+            return self._backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        id_ = model.get(f"{role}_id")  # GPT-2 names its EOS nowhere else
+        id_ = id_[0] if isinstance(id_, list) and id_ else id_
+        return id_ if isinstance(id_, int) and id_ in self._backend.get_added_tokens_decoder() else None
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        try:
+            return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise ConfigError(f"data.tokenizer={self._name} cannot encode the text: {error}.") from error
+
+    def special_in(self, text: str) -> str | None:
+        added = self._backend.get_added_tokens_decoder().values()
+        return next((token.content for token in added if token.special and token.content in text), None)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
+
+    def files(self) -> dict[str, str]:
+        files, settings = {TOKENIZER: self._backend.to_str()}, AS_SAVED | self._settings
+        templates = {
+            "default" if name == TEMPLATE else Path(name).stem: text
+            for name, text in self._given.items()
+            if name.endswith(".jinja")
+        }
+        if templates.keys() - {"default"}:  # the form that needs no subfolder
+            settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+        elif templates:
+            files[TEMPLATE] = templates["default"]
+        return files | {SETTINGS: json.dumps(settings, indent=2) + "\n"}
+
+
 def load_tokenizer(name: str | None, matches_specials: bool = False) -> Tokenizer:
     """`None` and `bytes` give one id for each byte. Any other name is a folder or a Hugging Face id."""
     if name is None or name == "bytes":
         return ByteTokenizer()
-    from raymoe.data.hub_tokenizer import HubTokenizer, fetch
-
-    files = fetch(name)
+    files = _read_files(name)
     is_bytes = files[TOKENIZER] == ByteTokenizer().files()[TOKENIZER]
     return ByteTokenizer() if is_bytes else HubTokenizer(name, files, matches_specials)
+
+
+def _read_files(name: str) -> dict[str, str]:
+    """The files that describe the tokenizer, from a folder or else from the hub."""
+    folder = Path(os.path.expanduser(name))
+    if os.path.isfile(folder):
+        raise ConfigError(f"data.tokenizer={name} is a file. Give the folder that holds {TOKENIZER}.")
+    if not os.path.isdir(folder):
+        folder = _download(name)
+    try:
+        found = sorted(file for pattern in NAMES for file in folder.glob(pattern))
+        files = {file.relative_to(folder).as_posix(): file.read_text("utf-8-sig") for file in found}
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"data.tokenizer={name} cannot be read: {error}.") from error
+    if TOKENIZER not in files:
+        raise ConfigError(
+            f"data.tokenizer={name} has no {TOKENIZER}. Make one with transformers'"
+            " AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), or set data.tokenizer=bytes."
+        )
+    return files
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    if "://" in name:
+        raise ConfigError("data.tokenizer is a URL, but must be a folder or a Hugging Face id.")
+    was_quiet = are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(NAMES)))
+    except Exception as error:  # the hub's client lets the errors of its HTTP library through
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"data.tokenizer={name} is not a folder, and the Hugging Face hub did not give it: {reason}"
+        ) from error
+    finally:
+        if not was_quiet:
+            enable_progress_bars()
+
+
+def _plain(value: Any) -> Any:
+    """A token may be written with its flags, which tokenizer.json holds too."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value["content"] if isinstance(value, dict) and "content" in value else value
+
+
+def _blind_to_specials(backend: Any) -> Any:
+    """A tokenizer to which the spelling of a special token is ordinary text."""
+    if type(backend.model).__name__ == "Unigram":  # its model would find them among its own pieces
+        pipeline = json.loads(backend.to_str())
+        for added in pipeline["added_tokens"]:
+            if added["special"] and added["id"] < len(pipeline["model"]["vocab"]):
+                added["content"] = pipeline["model"]["vocab"][added["id"]][0] = f"\uffff{added['id']}\uffff"
+        backend = type(backend).from_str(json.dumps(pipeline))
+    backend.encode_special_tokens = True
+    return backend
