@@ -25,11 +25,11 @@ class History:
     """Reads the file wherever it is, and writes it on a file system. `may_write` raises if that right is gone."""
 
     def __init__(self, run_dir: StoragePath | Path, may_write: Callable[[], None] = lambda: None) -> None:
-        self.place, self._may_write = StoragePath(run_dir) / "metrics.jsonl", may_write
+        self.path, self._may_write = StoragePath(run_dir) / "metrics.jsonl", may_write
 
     def lines(self) -> Iterator[bytes]:
-        with suppress(FileNotFoundError), self.place.reading() as stream:
-            yield from io.BufferedReader(stream, 2**23) if self.place.remote else stream  # type: ignore[type-var]
+        with suppress(FileNotFoundError), self.path.reading() as stream:
+            yield from io.BufferedReader(stream, 2**23) if self.path.remote else stream  # type: ignore[type-var]
 
     def records(self) -> list[dict[str, Any]]:
         return [record for record, _ in _scan(self.lines())]
@@ -64,14 +64,14 @@ class History:
 
     def _open(self) -> AbstractContextManager[BinaryIO]:
         self._may_write()
-        return open(self.place, "ab+")
+        return open(self.path, "ab+")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise TrainingError(f"Could not write {self.place}: {reason(error)}. The checkpoints are whole.") from error
+            raise TrainingError(f"Could not write {self.path}: {reason(error)}. The checkpoints are whole.") from error
 
 
 class UploadedHistory(History):
@@ -83,7 +83,7 @@ class UploadedHistory(History):
         self._copy = tempfile.TemporaryFile("ab+")  # noqa: SIM115
         self._length = 0  # of its whole lines
         weakref.finalize(self, self._copy.close)
-        with self._explained(), suppress(FileNotFoundError), self.place.reading() as stream:
+        with self._explained(), suppress(FileNotFoundError), self.path.reading() as stream:
             shutil.copyfileobj(stream, self._copy, BLOCK)
 
     def rewind(self, step: int) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class UploadedHistory(History):
             start, length = time.monotonic(), self._length
             try:
                 self._may_write()
-                with self.place.writing() as stream:
+                with self.path.writing() as stream:
                     for offset in range(0, length, BLOCK):
                         stream.flush()
                         stream.write(os.pread(self._copy.fileno(), min(BLOCK, length - offset), offset))

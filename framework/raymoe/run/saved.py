@@ -154,9 +154,9 @@ def keep_source(name: str, tensors: Iterable[str] | None = None) -> KeptSource:
 
 def parse_fork_from(fork_from: str) -> tuple[StoragePath, str | int | None]:
     """The parent's folder, and the checkpoint that `run.fork_from` names in it, if any."""
-    place = StoragePath(fork_from)
-    named = place.parent.name == "checkpoints" and re.fullmatch(r"best|step-([0-9]{1,18})", place.name)
-    return (place.parent.parent, int(named[1]) if named[1] else "best") if named else (place, None)
+    path = StoragePath(fork_from)
+    named = path.parent.name == "checkpoints" and re.fullmatch(r"best|step-([0-9]{1,18})", path.name)
+    return (path.parent.parent, int(named[1]) if named[1] else "best") if named else (path, None)
 
 
 def read_run(location: str | Path | StoragePath, key: str = "run.dir") -> SavedRun:
