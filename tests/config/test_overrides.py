@@ -12,11 +12,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from raymoe.config import Config, ConfigError
 from raymoe.config.presets import GROUPS
 from raymoe.config.yaml import to_yaml
-from raymoe.run.keys import folder_of
+from raymoe.inference import load_model
+from raymoe.run.keys import default_name, folder_of
+from raymoe.train import train
 from raymoe.train.__main__ import parse
 from raymoe_launch.compose import PRESETS, compose
 from raymoe_launch.search import Search
 from raymoe_launch.yaml_files import KEYS, find_presets
+from tests.inference.trained import write_tokenizer
+from tests.runs import small
 
 WORDS = r"""1 -1_000 007 1e3 .5 1. -2.5E-3 1.2.3 NULL True none a.b/c-d s3://b/k a:b '' [] {} $x
 '1' "it's" 'a\'b' 'a\\' 'a\b' 'a\\\'b' a\,b a\b a\\b ['a,b',"]"] [[1,[2]],{a:[]}]"""
@@ -102,6 +106,29 @@ def test_presets_and_paths_give_from_python_what_they_give_on_the_command_line(p
     from_python, launched = Config.from_flat(values), compose(arguments)
     assert repr(from_python) == repr(parse(arguments)) == repr(launched)
     assert folder_of(from_python) == folder_of(launched)
+
+
+def test_a_whole_number_names_the_folder_of_its_float_unless_a_run_is_under_its_own_name(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    as_int, as_float = (small({"data.path": text, "train.steps": 1, "optim.clip": clip}) for clip in (2, 2.0))
+    assert folder_of(as_int) == folder_of(as_float)
+    older = tmp_path / "runs" / default_name(as_int.flat())
+    assert str(older) != str(folder_of(as_float))
+    train(as_int.with_keys({"run.dir": older}), lambda event: None)
+    assert str(folder_of(as_int)) == str(folder_of(as_float)) == str(older)
+
+
+def test_every_path_may_be_a_path_object(text, tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "pieces", ["the", "king"])
+    paths = {"data.path": text, "data.tokenizer": tokenizer, "data.cache": tmp_path / "cache", "train.steps": 1}
+    train(small(paths, {"run.dir": tmp_path / "a"}), lambda event: None)
+    fork = {"run.dir": tmp_path / "b", "run.fork_from": tmp_path / "a", "train.steps": 2}
+    train(small(paths, fork), lambda event: None)
+    given = {"data.path": text, "data.tokenizer": tokenizer}
+    as_text = load_model(str(tmp_path / "b"), changes={name: str(path) for name, path in given.items()})
+    assert load_model(tmp_path / "b", changes=given).evaluate() == as_text.evaluate()
+    loss = Config.from_flat({"train.loss": {"_target_": "a.B", "teachers": (tmp_path,)}}).train.loss
+    assert loss["teachers"] == [str(tmp_path)]
 
 
 def test_keys_need_no_library_and_a_preset_says_what_it_needs():

@@ -37,7 +37,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("train seed=1,2", "several values.*train -m"),
         ("train model=tiny,dense", "several values.*train -m"),
         ("train model.memory=store,recompute", "several values.*train -m"),
-        ("train sweep=optuna", "train -m|pip install"),
+        ("train sweep=optuna", "describes a sweep.*train -m"),
         ("train hydra.sweeper.n_trials=3", "train -m"),
         ("train seed=" + "[" * 99, "nests more than 32"),
         ("train -m seed=1,2 --cfg", "Leave -m out"),
@@ -45,15 +45,15 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("train -m model=tiny,huge", "Unknown preset model=huge"),
         ("train -m seed=1,2 train.steps=0", "train.steps=0 must be at least 1"),
         ("train -m model.moe.top_k=9,10", "No trial can run. With model.moe.top_k=9: "),
-        ("train --multirun seed=1,2 data.path=absent", "absent"),
-        ("train -m seed=1,2 data.path=short", "short|seq_len"),
+        ("train --multirun seed=1,2 data.path=absent", "absent matches no file"),
+        ("train -m seed=1,2 data.path=short", "too short.*model.seq_len=128 needs 129"),
         ("train -m seed=1,2 cluster.workers=8192 train.global_batch=8192 cluster.device=cpu", "more than fit"),
         ("train -m seed=range(40) optim.warmup=range(1e15)", "more than 1,000 trials"),
         ("train -m seed=range(3,1)", "gives no values"),
         ("train -m optim.lr=interval(0,1)", "hydra/sweeper=optuna"),
         ("train -m seed=1,2 run.dir=s${seed}", "depends on the swept key seed"),
-        ("train -m seed=1,2 run.dir=short", "run.dir="),
-        ("train -m seed=1,2 hydra.sweep.dir=out", "run.dir"),
+        ("train -m seed=1,2 run.dir=short", "short cannot be made a folder"),
+        ("train -m seed=1,2 hydra.sweep.dir=out", "no effect.*Files go to run.dir"),
         ("train -m seed=1,2 hydra/launcher=joblib", "no effect"),
         ("train seed=${nothing}", "seed: .*'nothing' not found"),
         ("train model=huge", "Unknown preset model=huge.* tiny"),
@@ -65,8 +65,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("train cluster.workers=8192 train.global_batch=8192 cluster.device=cpu", r"workers=8192 .* has \d+ cores"),
         ("train model=7b model.layers=1024 cluster.device=cpu", r"needs at least [\d,.]+ GiB.* has [\d,.]+ GiB"),
         ("train data.path=[/bold]absent", r"\[/bold\]absent"),
-        ("train data.path=empty", "empty"),
-        ("train data.path=short", "short|seq_len"),
+        ("train data.path=empty", "empty is empty"),
+        ("train data.path=short", "too short.*model.seq_len=128 needs 129"),
     ],
 )
 def test_a_mistake_gets_one_line_before_ray_starts_and_writes_nothing(command, message, tmp_path, capfd):
@@ -81,8 +81,9 @@ def test_a_mistake_gets_one_line_before_ray_starts_and_writes_nothing(command, m
 
 @pytest.mark.parametrize("override", ["run.dir=", "data.cache=a,", "seed=", "", "unknown="])
 def test_a_key_in_a_url_is_never_repeated(override, capfd):
-    assert main(["train", "-m", f"{override}s3://name:SEC/RET@bucket/folder"]) == 2
-    assert "RET@" not in "".join(capfd.readouterr())
+    assert main(["train", "-m", f"{override}s3://ACCESS_ID:SEC/RET@bucket/folder"]) == 2
+    shown = "".join(capfd.readouterr())
+    assert "is a URL with keys" in shown and not re.search("SEC/|RET@|ACCESS_ID", shown)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

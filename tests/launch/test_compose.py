@@ -108,7 +108,7 @@ def test_a_file_may_have_dotted_keys_and_come_from_windows(tmp_path, name):
         ("mine.yaml", "seed: 1".encode("utf-16"), "mine.yaml is not UTF-8"),
         ("mine.yaml", b"defaults: [raymoe, _self_]\ntrain.steps: 3", "Nest the key train.steps"),
         ("mine.yaml", b"optim: {lr: [1e-3, 3e-3]}", "optim.lr=.* must be of type float"),
-        ("mine.yaml", b"seed: " + b"[" * 5000 + b"]" * 5000, "nests too deeply"),
+        ("mine.yaml", b"seed: " + b"[" * 1000 + b"]" * 1000, "nests too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )

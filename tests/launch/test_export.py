@@ -48,6 +48,7 @@ def test_the_presets_export_with_a_tokenizer_of_bytes(preset, family, text, tmp_
     assert transformers.AutoTokenizer.from_pretrained(out)("Né\n à")["input_ids"] == list("Né\n à".encode())
 
 
+@pytest.mark.slow
 def test_a_dense_model_is_upcycled_trained_on_two_workers_and_generates_in_transformers(workers, text, tmp_path):
     source = word_tokenizer(publish(tmp_path / "dense", "llama", vocab_size=40, tie_word_embeddings=True), 37)
     edit(source / "generation_config.json", eos_token_id=[5, 2])

@@ -26,6 +26,7 @@ def verdicts(output):
     return dict(re.findall(r"^([a-zA-Z ]+?) {2,}\d.* (ok|FAIL)$", output, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_two_workers_with_split_experts_pass_and_write_nothing(tmp_path):
     command = [sys.executable, "-m", "raymoe_launch", "gradcheck", "cluster.workers=2", "parallel.expert=2"]
     done = subprocess.run(

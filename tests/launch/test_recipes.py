@@ -80,6 +80,7 @@ def run_slurm_script(folder, arguments, number, restarts):
     return code, (folder / "output").read_text(), [json.loads(line) for line in calls.read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "restarts", "requeued"),
     [(signal.SIGUSR1, 0, True), (signal.SIGUSR1, 50, False), (signal.SIGTERM, 0, False)],

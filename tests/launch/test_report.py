@@ -213,6 +213,7 @@ def test_any_values_are_drawn_within_the_plot_and_a_lone_spike_shows():
     assert ticks(2, 10) == [2, 4, 6, 8, 10] and set(band["points"].split()[1::2]) == {"0", "1000"}
 
 
+@pytest.mark.slow
 def test_a_long_run_of_a_large_model_takes_little_memory_and_gives_a_small_page(finished):
     rng = np.random.default_rng(0)
     keys = {name: value for layer in range(16) for name, value in layer_keys(layer, rng.dirichlet([2] * 64)).items()}

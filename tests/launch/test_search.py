@@ -94,6 +94,7 @@ def test_the_default_folder_survives_a_new_value_and_not_a_new_experiment():
     assert len({first, place("seed=1,2"), place("seed=1,2", "optim.lr=1,2", "model.layers=7")}) == 3
 
 
+@pytest.mark.slow
 def test_optuna_finds_a_minimum_beside_failures_and_asks_for_the_same_trials_again(capfd):
     def loss(values):
         rate = float(values["optim.lr"])

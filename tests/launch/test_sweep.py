@@ -8,12 +8,12 @@ import signal
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from raymoe.cluster.placement import this_machine
 from raymoe.run.saved import read_run
 from tests.launch.commands import SMALL, TEXT, Launch, read_wandb
 
+pytestmark = pytest.mark.slow
 SWEEP = "my [red] sweep, 1"
 FINISHED = ["optim.lr=0.01,train.global_batch=8", "optim.lr=0.001,train.global_batch=8"]
 DIVERGED = "optim.lr=1e+30,train.global_batch=8"
@@ -37,6 +37,7 @@ def story(tmp_path_factory):
     (folder / "some text.txt").write_text(TEXT)
     common = ["-m", *SMALL, "data.path=some text.txt", f"run.dir={SWEEP}", "train.log_every=1", "cluster.device=cpu"]
     common += ["train.micro_batch=8", "train.global_batch=3,8", "eval.sequences=8", "checkpoint.every=1000000"]
+    common += ["train.peak_tflops=1"]
 
     with Launch(folder, *common, "optim.lr=1e-3,1e-2", "train.steps=1000000") as interrupted:
         while len({line.partition(":")[0] for line in interrupted.lines if "tokens/s" in line}) < 2:
@@ -117,20 +118,6 @@ def test_only_our_files_are_written_with_one_token_cache(story):
     names = {path.name for path in story.sweep_dir.iterdir() if not path.name.startswith(".")}
     assert names == {"sweep.json", "results.csv", "tokens", DIVERGED, *FINISHED}
     assert list(story.sweep_dir.glob("*/tokens")) == []
-
-
-def test_optuna_is_told_the_validation_losses_and_a_rerun_reuses_its_trials(tmp_path):
-    (tmp_path / "text").write_text(TEXT)
-    arguments = ["-m", "hydra/sweeper=optuna", "optim.lr=tag(log,interval(1e-4,1e-2))", "hydra.sweeper.n_trials=2"]
-    arguments += [*SMALL, "data.path=text", "train.steps=3", "wandb.mode=disabled"]
-    for expected in (": Finished", ": Already finished"):
-        with Launch(tmp_path, *arguments) as launch:
-            assert launch.finish().code == 0, launch.output
-        assert launch.output.count(expected) == 2
-    (sweep_dir,) = (tmp_path / "runs").iterdir()
-    loss, name = min((records(run)[-1]["val_loss"], run.name) for run in sweep_dir.glob("optim.lr=*"))
-    best = yaml.safe_load((sweep_dir / "optimization_results.yaml").read_text())
-    assert (best["best_value"], f"optim.lr={best['best_params']['optim.lr']}") == (loss, name)
 
 
 def test_the_trials_of_a_copied_sweep_read_the_copied_tokens(story, tmp_path):

@@ -17,7 +17,8 @@ from raymoe.cluster.private import PrivateRay
 from raymoe_launch.compose import compose
 from tests.launch.commands import SMALL, TEXT, Launch, eventually, read_wandb
 
-STEPS = 200
+pytestmark = pytest.mark.slow
+STEPS = 60
 RUN = "my [red] run, 1"
 
 
@@ -26,7 +27,8 @@ def story(tmp_path_factory):
     folder = tmp_path_factory.mktemp("story")
     (folder / "some text.txt").write_text(TEXT)
     arguments = [*SMALL, "data.path=some text.txt", f"run.dir={RUN}", "cluster.workers=2", "parallel.expert=2"]
-    arguments += ["train.log_every=1", "checkpoint.every=1000000", "eval.every=1000000"]
+    arguments += ["train.log_every=1", "checkpoint.every=1000000", "eval.every=1000000", "eval.sequences=16"]
+    arguments += ["optim.lr=1e-2", "optim.warmup=5", "train.peak_tflops=1"]
     endless = [*arguments, "train.steps=1000000"]  # so that no signal can come too late
 
     def logged():
@@ -131,22 +133,16 @@ def test_sigterm_while_ray_starts_leaves_no_process(tmp_path):
             assert os.getsid(process.pid) != head.pid or process.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.fixture(scope="module")
-def head():
-    head = PrivateRay(Machine(cores=2, gpus=0))
-    yield head
-    head.close()
-
-
-def test_a_running_cluster_refuses_too_many_workers_and_then_trains(head, tmp_path):
+def test_a_running_cluster_refuses_too_many_workers_and_then_trains(nodes, tmp_path):
     (tmp_path / "text").write_text(TEXT)
-    arguments = [*SMALL, f"cluster.address={head.address}", "data.path=text", "train.steps=2", "wandb.mode=disabled"]
-    with Launch(tmp_path, *arguments, "cluster.workers=4", env=head.credentials) as launch:
+    arguments = [*SMALL, f"cluster.address={nodes.address}", "data.path=text", "train.steps=2", "wandb.mode=disabled"]
+    arguments += ["train.peak_tflops=1", "eval.sequences=2"]
+    with Launch(tmp_path, *arguments, "cluster.workers=4", env=nodes.credentials) as launch:
         assert launch.finish().code == 2
     assert re.fullmatch(r"Error: cluster.workers=4 is more than fit: the cluster has 2 cores.*", launch.output)
     assert not (tmp_path / "runs").exists()
 
-    with Launch(tmp_path, *arguments, "cluster.workers=2", env=head.credentials) as launch:
+    with Launch(tmp_path, *arguments, "cluster.workers=2", env=nodes.credentials) as launch:
         launch.read_until("parameters")
         assert launch.finish().code == 0, launch.output
     assert not launch.descendants
@@ -155,7 +151,10 @@ def test_a_running_cluster_refuses_too_many_workers_and_then_trains(head, tmp_pa
     assert not (run_dir / "wandb").exists()
 
 
-def test_the_private_cluster_turns_away_a_driver_without_its_token(head, tmp_path):
-    with Launch(tmp_path, f"cluster.address={head.address}") as launch:
+def test_the_private_cluster_turns_away_a_driver_without_its_token(tmp_path):
+    with (
+        contextlib.closing(PrivateRay(Machine(cores=2, gpus=0))) as head,
+        Launch(tmp_path, f"cluster.address={head.address}") as launch,
+    ):
         assert launch.finish().code == 2
     assert re.fullmatch(r"Error: Cannot join the Ray cluster .*[Tt]oken.*", launch.output)

@@ -93,6 +93,7 @@ def test_a_run_that_a_callback_stopped_is_finished_and_its_extra_metrics_change_
     assert why == "A callback stopped it before train.steps=400."
 
 
+@pytest.mark.slow
 def test_two_runs_that_restart_at_random_each_end_as_one_wandb_run_equal_to_their_metrics(opened):
     chance, runs = random.Random(0), [opened("one"), opened("two")]
     kept = [[], []]
@@ -113,6 +114,7 @@ def test_two_runs_that_restart_at_random_each_end_as_one_wandb_run_equal_to_thei
         assert (named["run_id"], named["run_group"], named["display_name"]) == (run.id, "both", run.dir.name)
 
 
+@pytest.mark.slow
 def test_an_unreachable_server_gives_a_whole_offline_run_spares_the_others_and_never_writes_the_key(
     opened, monkeypatch, capfd
 ):
@@ -133,6 +135,7 @@ def test_an_unreachable_server_gives_a_whole_offline_run_spares_the_others_and_n
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_runs_are_whole_although_wandbs_own_process_was_ended(opened, ending):
     runs, notices = [opened("one"), opened("two")], []
@@ -152,6 +155,7 @@ def test_runs_are_whole_although_wandbs_own_process_was_ended(opened, ending):
     assert losses(runs[0]) == losses(runs[1]) == [(record["step"], record["loss"]) for record in records]
 
 
+@pytest.mark.slow
 def test_the_same_command_completes_the_wandb_run_of_a_driver_that_was_killed_after_its_last_save(run):
     records = [{"step": step, "loss": 1 / step} for step in (1, 2, 3)]
     track(run, records[0])

@@ -3,16 +3,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.launch.commands import SMALL, TEXT, Launch
+import pytest
+
+from tests.launch.commands import SMALL, TEXT, Launch, environment
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = {"raymoe": "framework/raymoe", "raymoe_launch": "launch/raymoe_launch", "raymoe_configs": "configs"}
 
 
 def files(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.suffix in (".py", ".yaml", ".typed")}
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_and_trains_from_outside_the_checkout(tmp_path):
     source, site, elsewhere = tmp_path / "source", tmp_path / "site", tmp_path / "elsewhere"
     for folder in PACKAGES.values():  # a copy, because setuptools leaves build/ behind and reuses what is in it
@@ -28,7 +31,10 @@ def test_the_wheel_holds_every_file_and_trains_from_outside_the_checkout(tmp_pat
     shutil.move(site / "raymoe_configs/model/dense.yaml", site / "raymoe_configs/model/installed.yaml")
     elsewhere.mkdir()
     (elsewhere / "text").write_text(TEXT)
-    arguments = ["model=installed", *SMALL, "data.path=text", "train.steps=2", "wandb.mode=disabled"]
-    with Launch(elsewhere, *arguments, program=[site / "bin" / "launch"], env={"PYTHONPATH": str(site)}) as launch:
-        assert launch.finish().code == 0, launch.output
-    assert launch.lines[-2].startswith("Finished: step 2 ")
+    arguments = ["model=installed", *SMALL, "data.path=text", "train.steps=2", "train.peak_tflops=1"]
+    installed = {"PYTHONPATH": str(site)}
+    with Launch(elsewhere, "--cfg", *arguments, program=[site / "bin" / "launch"], env=installed) as launch:
+        assert launch.finish().code == 0 and "  dense_layers: 2" in launch.lines, launch.output
+    command = [sys.executable, "-m", "raymoe.train", *arguments]
+    output = subprocess.check_output(command, cwd=elsewhere, env=environment(elsewhere) | installed, text=True)
+    assert output.splitlines()[-1].startswith("step 2 ")

@@ -7,7 +7,6 @@
   test_submit.py, test_recipes.py and test_s3.py run those commands with other values.
 """
 
-import contextlib
 import csv
 import gzip
 import importlib.util
@@ -19,7 +18,6 @@ import runpy
 import shutil
 import socket
 import sys
-import threading
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,7 +32,6 @@ import yaml
 from torch.distributed import run as torchrun
 
 import raymoe
-from raymoe.cluster import Cluster
 from raymoe.config import Config
 from raymoe_launch.cli import main
 from tests.data.samples import jsonl, save_tokenizer
@@ -76,30 +73,9 @@ def _at_the_readers_desk(belongings, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])  # a router's folder is added to it
 
 
-def work(function):
-    events = []
-    return function(torch.device("cpu"), events.append, lambda: False), events
-
-
 @pytest.fixture
-def run(workers, monkeypatch):
-    """Runs a `launch` command. Each of Ray's actors would import torch, so none is started."""
-    one_at_a_time = threading.Lock()  # trials would share torch's generator
-
-    @contextlib.contextmanager
-    def group(_cluster, choices, report):
-        def run_on_all(function, paced=False):
-            with one_at_a_time:
-                size = choices[0].workers
-                outcomes = [work(function)] if size == 1 else workers(size).run(work, function)
-            for event in outcomes[0][1]:
-                report(event)
-            return [result for result, _ in outcomes]
-
-        yield SimpleNamespace(placement=choices[0], run=run_on_all)
-
-    monkeypatch.setattr(Cluster, "start", lambda _: None)
-    monkeypatch.setattr(Cluster, "_group", group)
+def run(without_actors):
+    """Runs a `launch` command."""
 
     def run(command, *more, code=0):
         program, *words = [*command, *more]
@@ -197,6 +173,7 @@ def under_torchrun(command):
     return "".join(log.read_text() for log in Path("logs").rglob("stdout.log"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_readmes_first_command_on_ray_leaves_the_files_and_metrics_of_runs_md():
     _, install, first, _, for_tests, *_ = commands("README.md")
@@ -231,6 +208,7 @@ def test_the_readmes_first_command_on_ray_leaves_the_files_and_metrics_of_runs_m
     assert all(tensor.any() for tensor in tensors.values())
 
 
+@pytest.mark.slow
 def test_the_readmes_other_commands(run):
     book, reversible, gradcheck, plan, sweep, submit, upcycle, export = commands("README.md")[6:]
     folder = assert_trained(run(book), book)
@@ -246,6 +224,7 @@ def test_the_readmes_other_commands(run):
     assert (line.y.shape, line.aux_loss.shape, line.stats.tokens) == ((1, 3, 512), (), 3)
 
 
+@pytest.mark.slow
 def test_running(run, capsys):
     two_workers, on_gpus, show_help, cfg = commands("running.md")
     assert_trained(run(two_workers), two_workers)
@@ -265,11 +244,13 @@ def test_running(run, capsys):
     assert composed("train", "--config-name", "mine/listed.yaml") == composed("train", "model=small")
 
 
+@pytest.mark.slow
 def test_running_from_python_on_ray(tiny_configs):
     snippet = execute(*blocks("running.md", "python"))
     assert snippet.last_record["step"] == 20 and "worker1/token_share" in snippet.last_record
 
 
+@pytest.mark.slow
 def test_runs(run, tiny_configs):
     base, cool, _keys, _endpoint, in_s3, eval_in_s3, _torchrun = commands("runs.md")
     parent = assert_trained(run(base, "model.layers=1"), base)
@@ -286,6 +267,7 @@ def test_runs(run, tiny_configs):
     assert record["step"] == 20 and {*METRICS.split(), "layer1/load/expert15"} <= set(record)
 
 
+@pytest.mark.slow
 def test_runs_under_torchrun():
     command = commands("runs.md")[-1]
     under_torchrun([*command, *shrinking(command)])
@@ -294,6 +276,7 @@ def test_runs_under_torchrun():
     assert records(folder)[-1]["step"] == 20
 
 
+@pytest.mark.slow
 def test_data(run):
     plain, web, chat, flat, mixed, listed = commands("data.md")
     assert settings(assert_trained(run(plain), plain))["model.vocab"] == 256
@@ -307,6 +290,7 @@ def test_data(run):
         assert ([Path(source["path"]).name for source in sources], sources[0]["weight"]) == (names, 3)
 
 
+@pytest.mark.slow
 def test_weights_and_the_keys_of_export(run, capsys):
     upcycle, export, capped = commands("weights.md")
     assert_trained(run(upcycle), upcycle)
@@ -322,6 +306,7 @@ def test_weights_and_the_keys_of_export(run, capsys):
     assert re.search("step 2 to half .* in bf16", run(capped, "to=half", "step=best", "precision=bf16"))
 
 
+@pytest.mark.slow
 def test_inference_and_the_keys_of_its_commands(run, capsys):
     train, evaluate, generate, report = commands("inference.md")
     folder = assert_trained(run(train), train)
@@ -339,6 +324,7 @@ def test_inference_and_the_keys_of_its_commands(run, capsys):
     run(report, "tokens=0", "step=last", "cluster.device=cpu")
 
 
+@pytest.mark.slow
 def test_routing(run):
     loss_free, deepseek, sweep, gradcheck, check_deep, train_deep, eval_deep = commands("routing.md")
     assert settings(assert_trained(run(loss_free), loss_free))["model.moe.bias_rate"] > 0
@@ -363,6 +349,7 @@ def test_the_example_of_a_router(run):
     assert saved["model.blocks.0.mlp.moe.router.project.weight"].size == (16, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Unable to enable fault handler")
 def test_the_example_of_a_trainer(capsys):
     alone, on_two = re.findall(r"^(\w+ .*?\.py) ", Path("examples/own_trainer.py").read_text(), re.M)
@@ -372,6 +359,7 @@ def test_the_example_of_a_trainer(capsys):
     assert curves.shape == (3, 2) and np.ptp(curves, axis=0).max() < 0.01 and curves[0, 1] < curves[0, 0] / 2
 
 
+@pytest.mark.slow
 def test_sweeps(run):
     grid, wider, optuna, interval, from_file, seeds, models, routers, texts, install = commands("sweeps.md")
     output = run(grid, "model.layers=1")
@@ -394,6 +382,8 @@ def test_sweeps(run):
         folder = folder_of(run(command, "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=2"))
         best = yaml.safe_load((folder / "optimization_results.yaml").read_text())
         assert (set(best["best_params"]), best["best_value"]) == (searched, float(table(folder)[0]["val_loss"]))
+    assert f"optim.lr={best['best_params']['optim.lr']}" == table(folder)[0]["folder"]
+    assert run(interval, "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=2").count("Already finished") == 2
 
     Path("mine/model").mkdir(parents=True)
     Path("mine/model/narrow.yaml").write_text("moe: {experts: 3}\n")
@@ -405,6 +395,7 @@ def test_sweeps(run):
         assert_reaches_for_the_cluster("submit", *command[2:])
 
 
+@pytest.mark.slow
 def test_gradcheck(run):
     (command,) = commands("gradcheck.md")
     output = run(command)

@@ -18,9 +18,8 @@ from raymoe.inference import load_model
 from raymoe.train import train
 from raymoe_launch import eval as evaluate
 from raymoe_launch import export, report
-from raymoe_launch.cli import main
 from raymoe_launch.compose import compose
-from tests.launch.commands import Launch
+from tests.promises.pages import launch
 from tests.whole_runs import assert_same_bits, checkpoint, curve, notices, saved_steps, snapshot, started_at
 
 WRITTEN_IN = "/tmp/raymoe-format-1"
@@ -135,19 +134,16 @@ def test_a_new_fork_of_an_old_run_follows_its_curve(stored, name):
     assert curve("new") == [pytest.approx(record, rel=1e-8) for record in curve(entry["folder"])[4:]]
 
 
-def test_the_old_sweep_finds_its_folder_goes_on_and_trains_a_new_trial_like_the_others(stored, tmp_path, capsys):
+@pytest.mark.slow
+def test_the_old_sweep_finds_its_folder_goes_on_and_trains_a_new_trial_like_the_others(stored, without_actors):
     folder = Path(stored["sweep"]["folder"])
     curves, finished = {1: curve(folder / "seed=1"), 2: curve("third")}, snapshot(folder / "seed=0")
-    with Launch(tmp_path, "-m", *stored["sweep"]["command"].split(), "seed=0,1,2") as launch:
-        assert launch.finish().code == 0, launch.output
-    assert "seed=1: Going on from the checkpoint of step 4." in launch.lines
+    command = ["train", "-m", *stored["sweep"]["command"].split()]
+    assert "seed=1: Going on from the checkpoint of step 4.\n" in launch(*command, "seed=0,1,2")
     for seed, expected in curves.items():
         assert curve(folder / f"seed={seed}") == [pytest.approx(record, rel=1e-8) for record in expected]
     assert snapshot(folder / "seed=0") == finished
-    assert (
-        main(["train", "-m", *stored["sweep"]["command"].split(), "seed=0,1", f"run.dir={folder}", "optim.lr=1"]) == 2
-    )
-    assert "optim.lr from 0.003 to 1.0" in capsys.readouterr().err
+    assert "optim.lr from 0.003 to 1.0" in launch(*command, "seed=0,1", f"run.dir={folder}", "optim.lr=1", code=2)
     assert (folder / "results.csv").read_text().splitlines()[0] == "rank,val_loss,step,status,seed,folder,error"
 
 

@@ -207,7 +207,7 @@ def _section_type(field: dataclasses.Field[Any]) -> type[Section] | None:
 
 
 def _paths_as_text(value: Any, levels: int = 8) -> Any:
-    if levels and type(value) is list:
+    if levels and type(value) in (list, tuple):
         return [_paths_as_text(each, levels - 1) for each in value]
     if levels and type(value) is dict:
         return {name: _paths_as_text(each, levels - 1) for name, each in value.items()}

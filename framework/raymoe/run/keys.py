@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
-from raymoe.config.keys import AUTO, Role
+from raymoe.config.keys import AUTO, Role, value_types
 from raymoe.pretrained.families import read_config
 from raymoe.pretrained.source import Source
 from raymoe.run.saved import SavedRun, find_run, parse_fork_from, read_run
@@ -52,12 +52,21 @@ def find_default_folder(
     """The folder that is `named` after these keys. A key may spell out what `auto` chose for an existing folder, whose
     name leaves that key out. So the folder is still found after the rule for `auto` has changed."""
     spelled = [name for name in Config.auto_keys() if values.get(name, AUTO) != AUTO and decides_result(name)]
-    for count in range(len(spelled) + 1):
+    spellings = _spellings(values)
+    for count, written in itertools.product(range(len(spelled) + 1), spellings):
         for names in itertools.combinations(spelled, count):
-            folder = named(default_name({**values, **dict.fromkeys(names, AUTO)}))
+            folder = named(default_name({**written, **dict.fromkeys(names, AUTO)}))
             if (found := stored(folder)) is not None and all(found.get(name, AUTO) == values[name] for name in names):
                 return folder
-    return named(default_name(values))
+    return named(default_name(spellings[0]))
+
+
+def _spellings(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A rate of 1 is one of 1.0, yet hashes otherwise. A new folder is named after the float, an older one either."""
+    floats = {name: values.get(name) for name, field in Config.declared_keys() if float in value_types(field)}
+    whole = {name: value for name, value in floats.items() if isinstance(value, int | float) and value % 1 == 0}
+    as_float, as_int = ({**values, **{name: kind(value) for name, value in whole.items()}} for kind in (float, int))
+    return list({default_name(each): each for each in (as_float, values, as_int)}.values())
 
 
 def folder_of(config: Config) -> StoragePath:
