@@ -118,11 +118,7 @@ def _contenders(problem: Problem) -> tuple[dict[str, peers.Experts], dict[str, s
 
 def _ours(kernel: str, w_in: Tensor, w_out: Tensor) -> peers.Experts:
     def experts(x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        tokens, top_k = chosen.shape
-        token = torch.arange(tokens * top_k, device=x.device) // top_k
-        plan, request = plan_routes(
-            token, chosen.flatten(), torch.zeros_like(token), rows=1, experts=len(w_in), fan_out=top_k, capacity=None
-        )
+        plan, request = plan_routes(chosen, len(w_in))
         return choose_kernel(kernel, x.device, x.dtype)(x, gates.flatten().index_select(0, request), plan, w_in, w_out)
 
     return experts

@@ -80,6 +80,6 @@ def _speeds(runs: dict[str, Keys], options: Options) -> dict[str, Row]:
 
 def _trained_step(keys: Keys) -> Callable[[], Stepped]:
     trainer = our_trainer(keys | {"optim.lr": 0.0})  # the same work, on weights that stay as they were evaluated
-    Checkpoints(trainer, Path(keys["run.dir"])).load_newest(print)
+    Checkpoints(trainer, Path(keys["run.dir"])).load_newest()
     assert trainer.progress.step == keys["train.steps"], "The run's last checkpoint did not load."
     return stepping(trainer)

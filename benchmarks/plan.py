@@ -129,8 +129,7 @@ def measure(config: Config, corpus: Corpus) -> dict[str, float]:
     """Bytes in one step: the fullest worker's peak, and what the mean worker sent. Every worker calls this."""
     trainer = Trainer(config, corpus, torch.device("cpu"))
     balance(trainer)
-    state = trainer.optimizer
-    with Watcher([*state.parameters.values(), *state.first.values(), *state.second.values()]) as watcher:
+    with Watcher(list(trainer.tensors().values())) as watcher:
         trainer.step()
     tokens, all_reduce, _, _ = trainer.meter.take()
     table = torch.zeros(trainer.layout.workers, 5, dtype=torch.float64)

@@ -22,6 +22,7 @@ from benchmarks.workloads import Keys
 from raymoe.config import Config, OptimConfig
 from raymoe.data import Corpus, make_sampler, training_order
 from raymoe.model.decoder import Decoder
+from raymoe.model.initialize import materialize
 
 
 def transformers_step(keys: Keys, setting: str) -> Callable[[], Stepped]:
@@ -167,7 +168,8 @@ def _qwen(config: Config, setting: str) -> Any:
             experts_implementation=setting,
         )
     )
-    ours = Decoder(model, config.seed).materialize(CPU, torch.float32)
+    ours = Decoder(model, config.seed)
+    materialize(ours, config.seed, CPU, torch.float32)
     balance_(ours)
     theirs.load_state_dict(_qwen_weights(ours))
     return theirs.train()

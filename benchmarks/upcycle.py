@@ -18,7 +18,7 @@ from raymoe.inference import load_model
 from raymoe.parallel.mesh import Layout
 from raymoe.run.derived_keys import derive_keys
 from raymoe.run.saved import read_run
-from raymoe.train.build import build_model
+from raymoe.train.parallelize import build_model
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "KING HENRY:\nWhat news, my lord, from"

@@ -1,10 +1,14 @@
 """Small configs and corpora for the tests of training."""
 
 import random
+from types import SimpleNamespace
 
 import torch
 
 from raymoe.config import Config
+from raymoe.model.initialize import materialize
+from raymoe.model.interface import moe_layers
+from raymoe.train.loss import Loss, MicroBatch, forward
 
 SMALL = {
     "model.layers": 2,
@@ -30,6 +34,23 @@ def small(*changes):
     for change in changes:
         values |= change
     return Config.from_flat(values)
+
+
+def drawn(model, dtype=torch.float64):
+    materialize(model, model.seed, CPU, dtype)
+    return model
+
+
+def outcome(model, inputs, padding=None, targets=None, step=None):
+    """The summed losses of a forward, and the stats by layer."""
+    scored = torch.ones_like(inputs, dtype=torch.bool) if padding is None else ~padding
+    batch = MicroBatch(
+        inputs, inputs if targets is None else targets, scored, padding, None, {}, *[int(scored.sum())] * 2
+    )
+    sums, numbers = forward(model, Loss(), batch, "fp32", step), moe_layers(model)
+    return SimpleNamespace(
+        loss=sums.loss, aux_loss=sums.aux_loss, stats={numbers[moe]: each for moe, each in sums.stats}
+    )
 
 
 def write_text(path, documents=400):

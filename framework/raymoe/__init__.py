@@ -8,41 +8,57 @@ if TYPE_CHECKING:
     from raymoe.autodiff.gradients import gradients
     from raymoe.autodiff.recompute import recompute_grad
     from raymoe.autodiff.reversible import rev_block
-    from raymoe.moe.layer import MoE
-    from raymoe.moe.padding import PadRemover, embedding_to_padding
+    from raymoe.model.interface import ModelOutput
+    from raymoe.moe.layer import AuxLoss, MoE
+    from raymoe.moe.plan import PadRemover, TruncatingDispatcher, embedding_to_padding
     from raymoe.moe.router import Router
-    from raymoe.moe.truncating import TruncatingDispatcher
-    from raymoe.parallel.clip import clip_grad_norm
+    from raymoe.parallel.gradients import GradientSync, clip_grad_norm
     from raymoe.parallel.mesh import Layout
-    from raymoe.parallel.sync import GradientSync
+    from raymoe.train.callbacks import Callback, TrainerState
+    from raymoe.train.loss import Loss, MicroBatch
+    from raymoe.train.parallelize import parallelize
 
 # Loaded on first use, so that the command line can refuse a bad config without waiting for torch.
 _HOMES = {
-    "GradientSync": "parallel.sync",
+    "AuxLoss": "moe.layer",
+    "Callback": "train.callbacks",
+    "GradientSync": "parallel.gradients",
     "Layout": "parallel.mesh",
+    "Loss": "train.loss",
+    "MicroBatch": "train.loss",
     "MoE": "moe.layer",
-    "PadRemover": "moe.padding",
+    "ModelOutput": "model.interface",
+    "PadRemover": "moe.plan",
     "Router": "moe.router",
-    "TruncatingDispatcher": "moe.truncating",
-    "clip_grad_norm": "parallel.clip",
+    "TrainerState": "train.callbacks",
+    "TruncatingDispatcher": "moe.plan",
+    "clip_grad_norm": "parallel.gradients",
     "cond": "autodiff.branching",
-    "embedding_to_padding": "moe.padding",
+    "embedding_to_padding": "moe.plan",
     "gradients": "autodiff.gradients",
+    "parallelize": "train.parallelize",
     "recompute_grad": "autodiff.recompute",
     "rev_block": "autodiff.reversible",
 }
 
 __all__ = [
+    "AuxLoss",
+    "Callback",
     "GradientSync",
     "Layout",
+    "Loss",
+    "MicroBatch",
     "MoE",
+    "ModelOutput",
     "PadRemover",
     "Router",
+    "TrainerState",
     "TruncatingDispatcher",
     "clip_grad_norm",
     "cond",
     "embedding_to_padding",
     "gradients",
+    "parallelize",
     "recompute_grad",
     "rev_block",
 ]

@@ -104,8 +104,9 @@ def _checkpoint_1_to_2(manifest: Content, file: StoragePath) -> Content:
     except FileNotFoundError as error:
         raise ConfigError(f"{file.parent} cannot be read without the run.json of its run.") from error
     progress = manifest["progress"]
+    added = {"position": progress["step"] * batch, "stopped": False, "callbacks": {}}
     label = manifest["label"] | {"healthy": 0}
-    return manifest | {"progress": progress | {"position": progress["step"] * batch}, "label": label}
+    return manifest | {"progress": progress | added, "label": label}
 
 
 def _sweep_1_to_2(sweep: Content, file: StoragePath) -> Content:

@@ -15,7 +15,7 @@ from raymoe.pretrained.settings import TokenIds, exported_settings
 from raymoe.pretrained.write import new_folder, write_json, write_model
 from raymoe.run.saved import SavedRun, read_run
 from raymoe_launch.cli import parse_options
-from raymoe_launch.loading import ROUTER, RunOptions, note
+from raymoe_launch.loading import TRUSTED, RunOptions, note
 
 if TYPE_CHECKING:  # what is refused is refused before torch is loaded
     from raymoe.inference import TrainedModel
@@ -43,7 +43,9 @@ class ExportOptions(RunOptions):
 
     @classmethod
     def declared_keys(cls) -> Iterator[tuple[str, Field[Any]]]:
-        return ((name, field) for name, field in super().declared_keys() if name != ROUTER)  # none is ever exported
+        return (
+            (name, field) for name, field in super().declared_keys() if name not in TRUSTED
+        )  # none is ever exported
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -27,7 +27,7 @@ def run(config: Config) -> None:
         placement = cluster.place(config.cluster)
         shrunk = [f"{key}={_plain(new)} (from {_plain(old)})" for key, (old, new) in changes(config, small).items()]
         _say(f"Shrunk to {', '.join(shrunk)}." if shrunk else "The config needs no shrinking.")
-        findings = cluster.run(placement, partial(_work, small, os.getcwd()))[0]
+        findings = cluster.run(placement, partial(_work, config, os.getcwd()))[0]
     show(findings, small)
 
 
@@ -60,6 +60,7 @@ def _described(coverage: Coverage, config: Config) -> str:
         **{f"block {layer} skipped": True for layer in coverage.skipped_layers},
         "dropout held fixed (and off for the reference)": config.model.dropout,
         "router noise held fixed (and off for the reference)": config.model.moe.noise and coverage.routed,
+        "your own model or loss, on one process, as the reference": config.model.custom or config.train.loss,
         "your router's logits and select lent to the reference": config.model.moe.router and coverage.routed,
     }
     return (

@@ -9,22 +9,23 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from raymoe.config import Config, ConfigError
+from raymoe.config import Config, ConfigError, ModelConfig
 from raymoe.config.keys import Section, key
+from raymoe.config.targets import TARGET
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.run.saved import SavedRun, tokenizer_of
 
 if TYPE_CHECKING:
     from raymoe.inference import TrainedModel
 
-DATASET = "data.dataset._target_"
-ROUTER, TOKENIZER = "model.moe.router._target_", "data.tokenizer"
+DATASET, TOKENIZER = f"data.dataset.{TARGET}", "data.tokenizer"
+TRUSTED = [f"{name}.{TARGET}" for name in ModelConfig.target_keys()]
 
 
 @dataclass
 class _Named(Section):
     dir: str | None = key(None, "The run's folder, or its s3:// address. Required.")
-    router: str | None = key(None, "Repeat this for a run with a router of your own. Only then is it imported.")
+    target: str | None = key(None, "Repeat this for a run that names code of your own here. Only then is it imported.")
     dataset: str | None = key(None, "Likewise, to read the run's own dataset. Join several names by commas.")
     tokenizer: str | None = key(None, "For a run that read ids and named no tokenizer: the one that made them.")
 
@@ -50,7 +51,7 @@ class RunOptions(Section):
         named, training = dict(_Named.declared_keys()), dict(Config.declared_keys())
         yield "run.dir", named["dir"]
         yield from ((name, field) for name, field in super().declared_keys() if name != "changes")
-        yield ROUTER, named["router"]
+        yield from ((name, named["target"]) for name in TRUSTED)
         yield DATASET, named["dataset"]
         yield TOKENIZER, named["tokenizer"]
         for name, doc in cls.borrowed.items():
@@ -85,7 +86,7 @@ class RunOptions(Section):
         from raymoe.inference import load_model  # only now, so that a mistake is reported before torch has loaded
 
         changes = {name: value for name, value in self.changes.items() if name != "run.dir"}
-        if changes.get(ROUTER) or changes.get(DATASET):
+        if any(map(changes.get, [*TRUSTED, DATASET])):
             sys.path.append(os.getcwd())  # as in training
         return load_model(saved, step, changes)
 

@@ -41,7 +41,7 @@ def first_steps(*changes):
     trainer.gradients(trainer.micro_batches(1), 1)
     grads = {name: whole(parameter.grad) for name, parameter in trainer.model.named_parameters()}
     trainer.model.zero_grad()
-    losses = [step_metrics(trainer.step(), trainer.config.model, trainer.layout)["loss"] for _ in range(3)]
+    losses = [step_metrics(trainer.step(), trainer.config, trainer.layout)["loss"] for _ in range(3)]
     return grads, [*losses, trainer.validate()]
 
 

@@ -11,8 +11,8 @@ from raymoe.config import ConfigError
 from raymoe.data import Batch
 from raymoe.inference.generation import Context
 from raymoe.model.decoder import Decoder
-from raymoe.train.passes import autocast, evaluate
-from tests.runs import CPU, small
+from raymoe.train.loss import autocast, evaluate
+from tests.runs import CPU, drawn, outcome, small
 
 TIGHT = {"model.moe.capacity_factor": 0.5}
 BY_SCORE = TIGHT | {"model.moe.truncate": "score"}
@@ -35,7 +35,7 @@ VARIANTS = {
 
 
 def build(changes, dtype=torch.float64):
-    model = Decoder(small(changes).model, seed=0).materialize(CPU, dtype).eval().requires_grad_(False)
+    model = drawn(Decoder(small(changes).model, seed=0), dtype).eval().requires_grad_(False)
     for tensor in model.state_dict().values():  # so that norms are not all ones, nor biases zeros
         tensor.add_(0.1 * torch.randn_like(tensor))
     return model
@@ -45,7 +45,7 @@ def build(changes, dtype=torch.float64):
 def test_cached_logits_equal_uncached_however_the_text_is_cut(variant):
     model, inputs, rng = build(VARIANTS[variant]), torch.randint(256, (3, 16)), random.Random(variant)
     whole, cache = model(inputs), model.new_cache()
-    assert any(stats.dropped for stats in whole.stats.values()) == (model.config.capacity is not None)
+    assert any(stats.dropped for stats in outcome(model, inputs).stats.values()) == (model.config.capacity is not None)
     for ends in (range(5, 17), range(1, 17), [*sorted(rng.sample(range(1, 16), 4)), 16]):
         cache.clear()
         for start, end in itertools.pairwise([0, *ends]):
@@ -66,7 +66,7 @@ def test_the_cache_is_made_once_and_refuses_more_than_it_holds():
     cache, places = model.new_cache(), set()
     for _ in range(16):
         model.next_logits(token, cache)
-        places.add(cache.attention[1].room.data_ptr())
+        places.add(cache.layers[1].attention.room.data_ptr())
     assert len(places) == 1
     with pytest.raises(ValueError, match=r"16 of model\.seq_len=16"):
         model.next_logits(token, cache)
@@ -76,7 +76,7 @@ def test_the_cache_is_made_once_and_refuses_more_than_it_holds():
 @pytest.mark.parametrize(("prompt", "seen"), [(14, [14, 15, 16, *range(8, 17), 8]), (40, [16, 8, 9])])
 def test_a_full_context_starts_again_from_its_newer_half(changes, prompt, seen):
     model, text = build(changes), torch.randint(256, (60,)).tolist()
-    context = Context(model)
+    context = Context(model, model.config.seq_len)
     for end, length in enumerate(seen, prompt):
         logits = context.extend(text[:end] if end == prompt else text[end - 1 : end])
         assert_close(logits, model(torch.tensor([text[end - length : end]])).logits[0, -1], rtol=0, atol=1e-11)
@@ -84,7 +84,7 @@ def test_a_full_context_starts_again_from_its_newer_half(changes, prompt, seen):
 
 def test_a_context_of_one_position_still_moves_on():
     model = build({"model.seq_len": 1})
-    context = Context(model)
+    context = Context(model, model.config.seq_len)
     for token in (3, 4, 5):
         assert_close(context.extend([token]), model(torch.tensor([[token]])).logits[0, -1])
 
@@ -93,7 +93,7 @@ def test_validation_is_causal_where_training_truncates_by_score():
     model, ids = build(BY_SCORE).train(), torch.randint(256, (3, 17))
     inputs, targets = ids[:, :-1], ids[:, 1:]
     loss = evaluate(model, [Batch(inputs.numpy(), targets.numpy(), np.zeros((3, 16), bool))], "fp64", CPU).loss
-    in_training = model(inputs, None, targets).loss.item() / 48
+    in_training = outcome(model, inputs, None, targets).loss.item() / 48
     from_the_past = torch.stack([model.eval()(inputs[:, :end]).logits[:, -1] for end in range(1, 17)], dim=-1)
     assert loss == pytest.approx(F.cross_entropy(from_the_past, targets).item(), abs=1e-11)
     assert loss != pytest.approx(in_training, abs=1e-4)

@@ -17,12 +17,13 @@ from raymoe.inference.preferences import count_requests, favourites
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
 from raymoe.storage import StoragePath
-from raymoe.train import passes
+from raymoe.train.loss import validation_batches
 from raymoe_launch.report.charts import COLUMNS, SHADES, Line, chart, ticks
 from raymoe_launch.report.metrics import CURVES, SAMPLES, Curve, read_metrics
 from raymoe_launch.report.pages import run_page
 from raymoe_launch.sweep_folder import SweepFolder
 from tests.inference.trained import launch, train_run, write_tokenizer
+from tests.runs import outcome, small
 
 HOSTILE = "\"'><script>alert(1)</script><u>&amp;"
 BRANCHING = {"model.moe.capacity_factor": 0.5, "model.depth.skip": 0.4, "model.layer_drop": 0.3, "data.packing": False}
@@ -155,10 +156,10 @@ def test_requests_are_counted_under_the_token_that_made_them(finished):
     trained = load_model(str(finished))
     requests = count_requests(trained, 4 * 16)
     expected = {layer: np.zeros_like(counts) for layer, counts in requests.counts.items()}
-    for batch in passes.validation_batches(trained.held_out(), 4, 1):  # a prefix's load, less that of the one before
+    for batch in validation_batches(trained.held_out(), 4, 1):  # a prefix's load, less that of the one before
         before = dict.fromkeys(expected, 0)
         for end in range(1, batch.counts[0] + 1):
-            for layer, stats in trained.model(torch.from_numpy(batch.inputs[:, :end])).stats.items():
+            for layer, stats in outcome(trained.model, torch.from_numpy(batch.inputs[:, :end])).stats.items():
                 expected[layer][requests.ids.searchsorted(batch.inputs[0, end - 1])] += (
                     stats.load - before[layer]
                 ).numpy()

@@ -13,7 +13,7 @@ from raymoe.model.decoder import Decoder
 from raymoe.ops import loss as loss_module
 from raymoe.ops.norm import RMSNorm
 from raymoe.testing.reference import reference_losses
-from tests.runs import CPU, small
+from tests.runs import drawn, outcome, small
 
 VARIANTS = {
     "default": {},
@@ -28,7 +28,7 @@ VARIANTS = {
 
 
 def build(*changes, dtype=torch.float64):
-    return Decoder(small(*changes).model, seed=0).materialize(CPU, dtype)
+    return drawn(Decoder(small(*changes).model, seed=0), dtype)
 
 
 def batch(rows=3):
@@ -43,7 +43,7 @@ def test_losses_and_raw_gradients_equal_the_reference(variant):
         parameter.detach().add_(0.1 * torch.randn_like(parameter))
     skipped = [layer for layer in range(model.config.layers) if not model.runs(layer, 1)]
     assert (0 < len(skipped) < 4) == (variant == "layer drop")
-    output, tokens = model(inputs, padding, targets, step=1), (~padding).sum()
+    output, tokens = outcome(model, inputs, padding, targets, step=1), (~padding).sum()
     expected = reference_losses(dict(model.named_parameters()), model.config, inputs, targets, padding, skipped)
     assert_close((output.loss / tokens, output.aux_loss / tokens), expected, rtol=1e-11, atol=1e-13)
     parameters = list(model.parameters())
@@ -69,7 +69,7 @@ class Adapter(nn.Module):
 def extended(place, name, addition, seed=0):
     model = Decoder(small({"model.moe.shared": 1}).model, seed)
     setattr(model.get_submodule(place), name, addition)
-    return model.materialize(CPU, torch.float64)
+    return drawn(model, torch.float64)
 
 
 @pytest.mark.parametrize("place", ["", "blocks.1", "blocks.1.mlp.moe"])
@@ -112,7 +112,7 @@ def test_logits_ignore_later_tokens_and_other_sequences(variant):
     model, (inputs, _, other) = build(VARIANTS[variant]), batch()
     other[0, :9] = inputs[0, :9]
     before, after = model(inputs), model(other)
-    assert sum(stats.dropped for stats in before.stats.values()) > 0
+    assert sum(stats.dropped for stats in outcome(model, inputs).stats.values()) > 0
     assert_close(after.logits[0, :9], before.logits[0, :9], rtol=0, atol=1e-13)
     assert_close(model(inputs[:1, :9]).logits[0], before.logits[0, :9], rtol=0, atol=1e-13)
     assert not torch.allclose(after.logits[0, 9], before.logits[0, 9])
@@ -123,7 +123,7 @@ def test_logits_ignore_later_tokens_and_other_sequences(variant):
 def test_more_padding_on_either_side_changes_nothing(variant, left, right):
     model, (inputs, _, targets) = build(VARIANTS[variant]), batch()
     wide_inputs, wide_targets = (F.pad(ids, (left, right), value=-100) for ids in (inputs, targets))
-    plain, padded = model(inputs, None, targets), model(wide_inputs, wide_inputs < 0, wide_targets)
+    plain, padded = outcome(model, inputs, None, targets), outcome(model, wide_inputs, wide_inputs < 0, wide_targets)
     assert_close((padded.loss, padded.aux_loss), (plain.loss, plain.aux_loss), rtol=1e-13, atol=0)
     assert padded.stats[1].dropped == plain.stats[1].dropped
     assert torch.equal(padded.stats[1].load, plain.stats[1].load)
@@ -137,8 +137,8 @@ def test_layer_drop_skips_the_asked_share_and_never_in_validation():
     calls = []
     for branch in model.blocks[1].children():
         branch.register_forward_hook(lambda *_: calls.append(1))
-    assert (list(model(batch()[0], step=step).stats), calls) == ([0], [])
-    assert list(model(batch()[0]).stats) == [0, 1]
+    assert (list(outcome(model, batch()[0], step=step).stats), calls) == ([0], [])
+    assert list(outcome(model, batch()[0]).stats) == [0, 1]
 
 
 def test_the_chunked_loss_never_holds_all_logits(monkeypatch):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from examples.cosine_router import CosineRouter
 from raymoe import MoE, Router, gradients
 from raymoe.config import ConfigError, MoEConfig
-from raymoe.moe.own_router import build_router, named_router
+from raymoe.moe.router import build_router, named_router
 from raymoe.testing.reference import reference_moe
 
 EXACT = {"rtol": 1e-10, "atol": 1e-12}

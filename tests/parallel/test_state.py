@@ -17,9 +17,9 @@ from torch.testing import assert_close
 from raymoe import GradientSync, Layout, MoE
 from raymoe.config import ConfigError
 from raymoe.model.decoder import Decoder
-from raymoe.train.build import build_model
+from raymoe.train.parallelize import build_model
 from tests.moe.test_dispatch import layout_of
-from tests.runs import CPU, small
+from tests.runs import CPU, drawn, small
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -111,7 +111,7 @@ def save_our_decoder(folder, expert):
 def test_our_decoder_under_fsdp_saves_whole(workers, tmp_path, expert):
     workers(4).run(save_our_decoder, tmp_path, expert)
     config = small({"model.layers": 1})
-    wanted, found = (Decoder(config.model, seed).materialize(CPU, torch.float64) for seed in (config.seed, 99))
+    wanted, found = (drawn(Decoder(config.model, seed), torch.float64) for seed in (config.seed, 99))
     dcp.load(found.state_dict(), checkpoint_id=tmp_path)
     assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from raymoe.config import Config
 from raymoe.parallel.mesh import Layout
 from raymoe.run.derived_keys import derive_keys
-from raymoe.train.build import build_model
+from raymoe.train.parallelize import build_model
+from tests.runs import outcome
 
 # No two sizes are equal, so that a transposed or swapped tensor cannot fit.
 COMMON = {
@@ -110,7 +111,7 @@ def their_results(model):
 
 def our_results(model):
     inputs, targets = sample(model.config.vocab)
-    (model(inputs, targets=targets).loss / targets.numel()).backward()
+    (outcome(model, inputs, targets=targets).loss / targets.numel()).backward()
     with torch.no_grad():
         return model(inputs).logits, {name: weight.grad for name, weight in model.named_parameters()}
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from raymoe import Router
 from raymoe.config import Config, ConfigError
+from raymoe.parallel.gradients import GradientSync
 from raymoe.parallel.mesh import Layout
-from raymoe.parallel.sync import GradientSync
 from raymoe.pretrained.shards import check_weights
-from raymoe.train.build import build_model
+from raymoe.train.parallelize import build_model
 from tests.pretrained.published import (
     CPU,
     assert_same,
@@ -27,7 +27,7 @@ from tests.pretrained.published import (
     their_results,
     theirs,
 )
-from tests.runs import join_experts, whole
+from tests.runs import join_experts, outcome, whole
 
 VARIANTS = {
     "mixtral": ("mixtral", {}),
@@ -124,7 +124,7 @@ def test_an_upcycled_model_starts_as_the_dense_one(variant, tmp_path):
         elif ".moe." not in name:
             as_dense[name] = gradient
     assert_same((logits, as_dense), their_results(theirs(tmp_path)))
-    assert (model(sample(256)[0]).stats[1].load > 0).sum() > model.config.moe.top_k
+    assert (outcome(model, sample(256)[0]).stats[1].load > 0).sum() > model.config.moe.top_k
 
 
 def test_a_dense_model_can_stay_dense(tmp_path):
@@ -139,7 +139,7 @@ def on_workers(config):
     with torch.no_grad():
         logits = model(inputs).logits
     sync = GradientSync(model, layout)
-    sync.backward(model(inputs, targets=targets).loss / (targets.numel() * layout.workers))
+    sync.backward(outcome(model, inputs, targets=targets).loss / (targets.numel() * layout.workers))
     return logits, {name: whole(weight.grad) for name, weight in model.named_parameters()}
 
 

@@ -16,7 +16,8 @@ from raymoe.pretrained.describe import describe
 from raymoe.pretrained.families import read_config
 from raymoe.pretrained.source import Source
 from raymoe.pretrained.write import new_folder, write_model
-from tests.pretrained.published import CPU, assert_same, our_results, ours, publish, scramble, their_results, theirs
+from tests.pretrained.published import assert_same, our_results, ours, publish, scramble, their_results, theirs
+from tests.runs import drawn
 
 SMALL = {"model.layers": 2, "model.width": 32, "model.moe.experts": 6, "model.moe.hidden": 12}
 NO_NORM, FULL_NORM, DENSE = {"model.qk_norm": "none"}, {"model.qk_norm": "full"}, {"model.dense_layers": 2}
@@ -24,8 +25,8 @@ ODD = {"model.kv_heads": 2, "model.tie_embeddings": True, "model.rope_theta": 70
 IN_TRAINING = {"model.moe.noise": 0.5, "model.moe.balance_over": "batch", "model.dropout": 0.1, "model.layer_drop": 0.1}
 
 
-def drawn(keys):
-    return scramble(Decoder(ModelConfig.from_flat(SMALL | keys), 0).materialize(CPU, torch.float32)).eval()
+def scrambled(keys):
+    return scramble(drawn(Decoder(ModelConfig.from_flat(SMALL | keys), 0), torch.float32)).eval()
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def drawn(keys):
     ids=str,
 )
 def test_transformers_gives_an_exports_logits_and_gradients(family, keys, tmp_path):
-    model = drawn(keys)
+    model = scrambled(keys)
     write_model(model, describe(model.config), tmp_path, torch.float32, shard_bytes=40_000)
     loaded = theirs(tmp_path)
     assert (loaded.config.model_type, loaded.config.architectures) == (family, [type(loaded).__name__])
@@ -94,7 +95,7 @@ def test_what_no_family_has_is_refused_by_name(keys):
 
 def test_a_key_or_a_weight_that_is_added_later_is_refused_until_it_is_listed(monkeypatch, tmp_path):
     assert {*equivalence.SHAPES, *equivalence.TRAINING} < equivalence.DEFAULTS.keys()
-    model = drawn({})
+    model = scrambled({})
     model.register_buffer("later", torch.ones(1))
     with pytest.raises(ConfigError, match="no place for later"):
         write_model(model, describe(model.config), tmp_path, torch.float32)
@@ -117,7 +118,7 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_a_full_disk_leaves_nothing(tmp_path):
-    model, limits = drawn({}), resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, limits = scrambled({}), resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(RaymoeError, match="Could not write model-00001"), new_folder(str(tmp_path / "a/b")) as folder:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
         try:

@@ -109,7 +109,7 @@ def save_with_an_idle_expert(corpus, folder):
     moe.router.choose.register_forward_hook(lambda module, args, chosen: chosen.clamp(max=2))
     trainer.step()
     Checkpoints(trainer, folder).save(final=True)
-    return whole(moe.experts.w_in), trainer.optimizer.first["blocks.0.mlp.moe.experts.w_in"]
+    return whole(moe.experts.w_in), trainer.tensors()["adam1.blocks.0.mlp.moe.experts.w_in"].to_local()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

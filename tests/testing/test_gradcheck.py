@@ -13,10 +13,11 @@ from raymoe.model.decoder import Decoder
 from raymoe.moe.experts import Experts
 from raymoe.moe.router import Router
 from raymoe.parallel.all_to_all import _Receive
-from raymoe.parallel.sync import GradientSync
+from raymoe.parallel.gradients import GradientSync
 from raymoe.testing import check_gradients
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.shrink import changes, shrink
+from tests.runs import drawn, outcome
 
 OPTIONS = {
     "store": {},
@@ -175,7 +176,7 @@ def routers_left_out_of_the_sync():
     def faulty(model, _layout):
         return {parameter for name, parameter in model.named_parameters() if ".moe." in name}
 
-    return mock.patch("raymoe.parallel.sync.expert_parameters", faulty)
+    return mock.patch("raymoe.parallel.gradients.expert_parameters", faulty)
 
 
 def test_a_wrong_expert_scale_is_named_with_its_ratio(check):
@@ -246,11 +247,11 @@ def test_a_backward_that_ignores_dropout_is_caught_by_finite_differences_alone(c
 
 def test_replayed_routes_and_gates_stay_as_they_were_under_other_weights():
     config = shrink(configured("capacity depth")).model
-    model = Decoder(config, seed=0).materialize(torch.device("cpu"), torch.float64)
+    model = drawn(Decoder(config, seed=0), torch.float64)
     inputs = torch.randint(256, (2, config.seq_len))
 
     def routing():
-        return [(stats.tokens, stats.dropped, stats.load.tolist()) for stats in model(inputs).stats.values()]
+        return [(stats.tokens, stats.dropped, stats.load.tolist()) for stats in outcome(model, inputs).stats.values()]
 
     with recording(model) as choices:
         recorded = routing()

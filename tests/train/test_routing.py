@@ -19,7 +19,7 @@ from raymoe.testing.shrink import shrink
 from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.metrics import step_metrics
-from tests.runs import CPU, join_experts, small
+from tests.runs import drawn, join_experts, small
 from tests.train.test_trainer import BRANCHING, HARD, REVERSIBLE, curve, modes_that_differ, on, trainer_for
 from tests.whole_runs import Crash
 
@@ -59,7 +59,7 @@ def test_a_presets_group_limit_changes_some_tokens_experts_unless_its_run_stored
 
     def load(changes):
         model = Decoder(Config.from_flat(PRESETS[preset] | {"model.layers": 2} | changes).model, seed=0)
-        return model.materialize(CPU, torch.float32).blocks[1].mlp.moe(x)[2].load.tolist()
+        return drawn(model, torch.float32).blocks[1].mlp.moe(x)[2].load.tolist()
 
     assert (
         load({}) != load({"model.moe.groups": 1, "model.moe.top_groups": 1}) == load({"model.moe.group_scores": None})
@@ -159,7 +159,7 @@ def test_memory_modes_give_identical_gradients_and_counts(workers, corpus, size,
 def test_the_state_moves_once_a_step_by_the_logged_loads_and_not_in_a_dropped_layer(corpus, mode):
     trainer, dropped = trainer_for(corpus, STATEFUL, mode, {"model.layer_drop": 0.4, "train.micro_batch": 2}), 0
     for _ in range(4):
-        expected, metrics = state_of(trainer), step_metrics(trainer.step(), trainer.config.model, trainer.layout)
+        expected, metrics = state_of(trainer), step_metrics(trainer.step(), trainer.config, trainer.layout)
         for layer in range(2):
             if f"layer{layer}/max_load" not in metrics:
                 dropped += 1
@@ -207,12 +207,12 @@ def test_validation_and_a_skipped_step_leave_the_state(corpus):
 def test_experts_that_get_no_request_are_counted_as_dead(corpus):
     trainer = trainer_for(corpus, STATEFUL)
     trainer.model.blocks[1].mlp.moe.router.balance_bias[0] = -9
-    metrics = step_metrics(trainer.step(), trainer.config.model, trainer.layout)
+    metrics = step_metrics(trainer.step(), trainer.config, trainer.layout)
     assert (metrics["layer0/dead_experts"], metrics["layer1/dead_experts"]) == (0, 1)
 
 
 def test_the_model_keeps_what_an_own_routers_init_draws():
-    blocks = Decoder(small(COSINE).model, seed=0).materialize(CPU, torch.float32).blocks
+    blocks = drawn(Decoder(small(COSINE).model, seed=0), torch.float32).blocks
     first, second = (block.mlp.moe.router for block in blocks)
     assert first.log_temperature.item() == pytest.approx(math.log(0.3))
     assert 0.2 < first.project.weight.abs().max() <= 16**-0.5  # nn.Linear's own bound

@@ -42,7 +42,7 @@ def curve(corpus, changes):
     trainer.gradients(trainer.micro_batches(1), 1)
     grads = grads_of(trainer)
     trainer.model.zero_grad()
-    records = [step_metrics(trainer.step(), trainer.config.model, trainer.layout) for _ in range(10)]
+    records = [step_metrics(trainer.step(), trainer.config, trainer.layout) for _ in range(10)]
     return grads, [*records, {"val_loss": trainer.validate()}]
 
 
@@ -92,7 +92,7 @@ def test_uneven_micro_batches_give_the_mean_over_all_targets(corpus):
     loss, grads = reference_for(trainer, Batch(inputs, targets, padding), 1)
     result = trainer.gradients([Batch(inputs[[i]], targets[[i]], padding[[i]]) for i in range(4)], 1)
     assert result.tokens == 16
-    assert step_metrics(result, trainer.config.model, trainer.layout)["loss"] == pytest.approx(loss, rel=1e-12)
+    assert step_metrics(result, trainer.config, trainer.layout)["loss"] == pytest.approx(loss, rel=1e-12)
     assert_close(grads_of(trainer), dict(grads), rtol=1e-9, atol=1e-12)
 
 
@@ -100,7 +100,7 @@ def step_on_pads(corpus, changes, padded_ranks):
     trainer = trainer_for(corpus, changes, {"parallel.expert": 2})
     if trainer.layout.rank in padded_ranks:
         trainer.micro_batches = lambda step: [trainer.train_rows.take(np.full(4, -1))]
-    return step_metrics(trainer.step(), trainer.config.model, trainer.layout)
+    return step_metrics(trainer.step(), trainer.config, trainer.layout)
 
 
 @pytest.mark.parametrize("changes", [HARD, HARD | BRANCHING | REVERSIBLE, BRANCHING | {"parallel.shard": True}])
@@ -137,7 +137,7 @@ MODES = [
 def modes_that_differ(corpus, changes):
     def outcome(mode):
         trainer = trainer_for(corpus, changes, mode)
-        metrics = step_metrics(trainer.gradients(trainer.micro_batches(1), 1), trainer.config.model, trainer.layout)
+        metrics = step_metrics(trainer.gradients(trainer.micro_batches(1), 1), trainer.config, trainer.layout)
         return metrics, torch.cat([grad.flatten() for grad in grads_of(trainer).values()])
 
     metrics, grads = outcome({})
@@ -204,7 +204,7 @@ def fsdp_collectives(corpus, mode):
 
     with counted(DefaultAllGather), counted(DefaultReduceScatter):
         trainer.step()
-    return dict(counts), sum(moment.to_local().numel() for moment in trainer.optimizer.first.values())
+    return dict(counts), sum(state["adam1"].numel() for state in trainer.optimizer.inner.state.values())
 
 
 @pytest.mark.parametrize("mode", [{}, MODES[0], MODES[3]], ids=["store", "recompute", "reversible"])
@@ -212,7 +212,7 @@ def test_fsdp_gathers_each_unit_once_each_way_and_reduces_it_once(workers, corpu
     units = 2 * 3 + 1
     total = sum(parameter.numel() for parameter in trainer_for(corpus).model.parameters())
     for counts, held in workers(4).run(fsdp_collectives, corpus, mode):
-        assert counts == {"DefaultAllGather": 2 * units, "DefaultReduceScatter": units}
+        assert counts == {"DefaultAllGather": 2 * units - 1, "DefaultReduceScatter": units}
         assert held == total / 4
 
 
@@ -267,7 +267,7 @@ def test_bf16_keeps_fp32_weights_and_moments_and_stays_near_fp32(corpus):
     norms = [trainer.step().grad_norm for trainer in (low, full)]
     assert norms[0] != norms[1]
     assert norms[0] == pytest.approx(norms[1], rel=0.02)
-    assert {t.dtype for t in (*low.model.parameters(), *low.optimizer.second.values())} == {torch.float32}
+    assert {t.dtype for t in low.tensors().values()} == {torch.float32}
 
 
 @pytest.mark.parametrize(
@@ -283,7 +283,7 @@ def test_schedules_pass_through_their_corners(schedule, rates):
 def test_the_depth_gate_learns_to_skip_its_share(corpus, skip):
     changes = {"model.depth.skip": skip, "train.steps": 150, "optim.lr": 0.01, "train.precision": "fp32"}
     trainer = trainer_for(corpus, changes)
-    records = [step_metrics(trainer.step(), trainer.config.model, trainer.layout) for _ in range(150)]
+    records = [step_metrics(trainer.step(), trainer.config, trainer.layout) for _ in range(150)]
     for layer in range(2):
         assert np.mean([r[f"layer{layer}/skip_share"] for r in records[-30:]]) == pytest.approx(skip, abs=0.05)
 

@@ -203,5 +203,7 @@ def _on(config: Config, workers: int) -> Iterator[Config]:
     micro_batch = next(size for size in range(config.micro_batch, 0, -1) if share % size == 0)
     values = config.flat() | {"cluster.workers": workers, "train.micro_batch": micro_batch}
     for expert in range(min(config.parallel.expert, workers), 0, -1):
+        if config.model.custom and config.parallel.expert % expert:  # its experts are known to divide by no other
+            continue
         with contextlib.suppress(ConfigError):
             yield Config.from_flat(values | {"parallel.expert": expert})

@@ -16,8 +16,7 @@ from raymoe.cluster.reservation import Reservation, draining, living
 from raymoe.cluster.worker import Ended, Worker
 from raymoe.config import RaymoeError
 from raymoe.signals import Signals
-from raymoe.train.events import Notice, Report
-from raymoe.train.reporting import GuardedReport
+from raymoe.train.events import GuardedReport, Notice, Report
 
 TICK_S = 1.0  # how soon a signal is noticed; results and events wake the driver at once
 GRACE_S = 3.0  # how long the cause has to show itself, after a failure that may be only its effect

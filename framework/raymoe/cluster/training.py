@@ -13,6 +13,7 @@ from raymoe.cluster.placement import counted, layouts
 from raymoe.config import Config, TrainingError
 from raymoe.config.sizes import sizes
 from raymoe.run.folder import Run
+from raymoe.run.saved import read_run
 from raymoe.signals import Signals
 from raymoe.train.events import Event, Logged, Notice, Report, Started
 
@@ -55,7 +56,7 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
                     _work, dataclasses.replace(run, config=layout, lock=run.lock.with_new_fencing_token()), os.getcwd()
                 )
                 record = group.run(work, paced=True)[0]
-            if record.get("step", 0) >= config.train.steps:
+            if record.get("step", 0) >= config.train.steps or read_run(run.dir).finished:  # a callback may end it
                 return record
         except WorkerLost as loss:
             signals.check()
@@ -71,6 +72,8 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
 
 def least_memory(config: Config) -> int:
     """Bytes of one worker's parameters, with their gradients and two moments. Activations come on top."""
+    if config.model.custom or config.optim.custom:  # unknown until a worker has imported it
+        return 0
     size, parallel = sizes(config.model), config.parallel
     held = size.total // config.cluster.workers if parallel.shard else size.dense + size.experts // parallel.expert
     return held * 4 * (8 if config.train.precision == "fp64" else 4)

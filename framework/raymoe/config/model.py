@@ -75,7 +75,8 @@ class ModelConfig(Section):
         0.0, "Chance that a block is skipped in a training step.", at_least=0, below=1, role=Role.FIXED
     )
     custom: dict[str, Any] | None = target_key(
-        "Your own model: `_target_` names what builds it, and further keys are its arguments."
+        "Your own model: `_target_` names what builds it, and further keys are its arguments. It is also given the"
+        " `model` keys that its signature names."
     )
     moe: MoEConfig = field(default_factory=MoEConfig)
     depth: DepthConfig = field(default_factory=DepthConfig)
@@ -110,12 +111,14 @@ class ModelConfig(Section):
         return max(1, math.ceil(factor * self.moe.top_k * self.seq_len / self.moe.experts))
 
     def check_together(self) -> None:
-        if self.head_dim is None and self.width % self.heads:
+        if self.custom and self.init_from:
+            raise ConfigError("model.init_from and model.custom both say what the model is. Leave one out.")
+        if self.head_dim is None and not self.custom and self.width % self.heads:
             raise ConfigError(
                 f"model.width={self.width} does not divide by model.heads={self.heads}."
                 " Change either, or set model.head_dim."
             )
-        if self.head_width % 2:
+        if self.head_width % 2 and not self.custom:
             raise ConfigError(
                 f"A head is {self.head_width} wide, but rotary positions need an even width."
                 " Change model.width, model.heads or model.head_dim."

@@ -174,7 +174,8 @@ class Config(Section):
             self.model.moe,
             self.train.global_batch,
         )
-        if self.model.moe_layers and moe.experts % expert:
+        ours = self.model.moe_layers and not self.model.custom  # the user's own is checked as it is built
+        if ours and moe.experts % expert:
             raise ConfigError(
                 f"model.moe.experts={moe.experts} does not divide by parallel.expert={expert}."
                 " Each worker holds the same number of experts."
@@ -194,7 +195,7 @@ class Config(Section):
                 f" train.micro_batch={self.micro_batch}. Use a multiple of {workers * self.micro_batch}."
             )
         cut_evenly = self.model.width % self.replicas == 0 and 2 * moe.hidden % self.replicas == 0
-        if self.parallel.shard and self.model.moe_layers and not cut_evenly:
+        if self.parallel.shard and ours and not cut_evenly:
             raise ConfigError(
                 f"parallel.shard=true cuts each expert into {self.replicas} parts, one for each replica, so"
                 f" model.width={self.model.width} and twice model.moe.hidden={moe.hidden} must divide by that."

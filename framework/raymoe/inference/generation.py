@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,8 @@ from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.seeds import derive_seed
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.trained import TrainedModel
-from raymoe.model.decoder import Decoder
 from raymoe.moe.experts import Experts
-from raymoe.train.passes import autocast
+from raymoe.train.loss import MicroBatch, autocast, predict
 
 
 def generate(
@@ -29,7 +29,10 @@ def generate(
         raise ConfigError(f"{tokens=} and {temperature=} must be at least 0, and {top_p=} above 0 and at most 1.")
     tokenizer = trained.tokenizer()
     start = tokenizer.encode(prompt) or tokenizer.closing  # what comes before a document in training
-    context, generator = Context(trained.model), torch.Generator().manual_seed(derive_seed(seed, "generate"))
+    context, generator = (
+        Context(trained.model, trained.config.model.seq_len),
+        torch.Generator().manual_seed(derive_seed(seed, "generate")),
+    )
 
     def sampled(more: list[int]) -> Iterator[int]:
         while True:
@@ -58,23 +61,26 @@ class Context:
     """The tokens that the model sees: at most `seq_len`, from position 0, as in a row of training.
 
     When it is full it starts again from its newer half. Dropping only the oldest keys would not do, since the others,
-    and the counts against capacity, were computed from them.
+    and the counts against capacity, were computed from them. A model with no cache computes all for each token.
     """
 
-    def __init__(self, model: Decoder) -> None:
-        self.model, self.cache = model, model.new_cache()
+    def __init__(self, model: Any, seq_len: int) -> None:
+        self.model, self.seq_len = model, seq_len
+        self.cache = model.new_cache() if hasattr(model, "new_cache") else []
         self.tokens: list[int] = []
 
     @torch.no_grad()
     def extend(self, more: list[int]) -> Tensor:
         """The logits of the token after `more`."""
-        config = self.model.config
         self.tokens += more
-        if len(self.tokens) > config.seq_len:
-            self.tokens = self.tokens[-min(max(len(more), (config.seq_len + 1) // 2), config.seq_len) :]
+        if len(self.tokens) > self.seq_len:
+            self.tokens = self.tokens[-min(max(len(more), (self.seq_len + 1) // 2), self.seq_len) :]
             self.cache.clear()
-        inputs = torch.tensor([self.tokens[len(self.cache) :]], device=self.cache.rotary.cos.device)
-        return self.model.next_logits(inputs, self.cache)[0]
+        inputs = torch.tensor([self.tokens[len(self.cache) :]], device=next(self.model.parameters()).device)
+        if hasattr(self.model, "new_cache"):
+            return self.model.next_logits(inputs, self.cache)[0]
+        output = predict(self.model, MicroBatch(inputs, inputs, inputs < 0, None, None, {}, inputs.numel(), 0))
+        return output._replace(hidden=output.hidden[0, -1]).logits
 
 
 def sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> int:

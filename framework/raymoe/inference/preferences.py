@@ -12,9 +12,10 @@ from raymoe.data import Batch
 from raymoe.data.tokenizer import ByteTokenizer, Tokenizer
 from raymoe.inference.generation import text_after
 from raymoe.inference.trained import TrainedModel
+from raymoe.model.interface import moe_layers
 from raymoe.moe.layer import MoE
 from raymoe.moe.router import Routing
-from raymoe.train import passes
+from raymoe.train.loss import evaluate, validation_batches
 
 SURE = 3.0  # standard errors. An expert has thousands of tokens that chance could favour
 
@@ -34,34 +35,33 @@ class Favourite(NamedTuple):
 @torch.no_grad()
 def count_requests(trained: TrainedModel, tokens: int) -> Requests:
     config = trained.config.model
-    batches = list(
-        passes.validation_batches(trained.held_out(), -(-tokens // config.seq_len), trained.config.micro_batch)
-    )
+    batches = list(validation_batches(trained.held_out(), -(-tokens // config.seq_len), trained.config.micro_batch))
     real = np.concatenate([batch.inputs[~batch.padding] for batch in batches])
     ids = np.unique(real)
-    layers = {
-        layer: moe
-        for layer, block in enumerate(trained.model.blocks)
-        for moe in block.modules()
-        if isinstance(moe, MoE)
-    }
-    counts = {layer: np.zeros((len(ids), config.moe.experts), np.int32) for layer in layers}
+    layers = {layer: moe for moe, layer in moe_layers(trained.model).items()}
+    counts = {layer: np.zeros((len(ids), moe.router.config.experts), np.int32) for layer, moe in layers.items()}
     entering: list[np.ndarray] = []
 
-    def enter(batch: Batch, _: MoE, arguments: tuple[Any, ...]) -> None:
-        left_out = arguments[1]  # pads, and what the depth gate skips
-        entering.append(batch.inputs.ravel() if left_out is None else batch.inputs[~left_out.cpu().numpy()])
+    def enter(batch: Batch, _: MoE, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        given = dict(zip(("x", "padding"), arguments, strict=False)) | named
+        if given["x"].shape[:2] != batch.inputs.shape:
+            raise RaymoeError("A MoE of this model is not given one vector for each token, so it prefers no tokens.")
+        left_out = given.get("padding")  # pads, and what the depth gate skips
+        entering.append(
+            np.where(batch.padding, -1, batch.inputs)[... if left_out is None else ~left_out.cpu().numpy()].ravel()
+        )
 
     def routed(layer: int, _: Any, __: Any, routing: Routing) -> None:
-        np.add.at(counts[layer], (ids.searchsorted(entering.pop())[:, None], routing.expert.cpu().numpy()), 1)
+        real = (entered := entering.pop()) >= 0  # the user's own model may route its pads
+        np.add.at(counts[layer], (ids.searchsorted(entered[real])[:, None], routing.expert.cpu().numpy()[real]), 1)
 
     for batch in batches:
         with ExitStack() as hooks:
             for layer, moe in layers.items():
-                hooks.enter_context(moe.register_forward_pre_hook(functools.partial(enter, batch)))
+                hooks.enter_context(moe.register_forward_pre_hook(functools.partial(enter, batch), with_kwargs=True))
                 hooks.enter_context(moe.router.register_forward_hook(functools.partial(routed, layer)))
-            loss = passes.forward(trained.model, batch, None, trained.precision, trained.device).loss
-        if loss is None or not loss.isfinite():
+            loss = evaluate(trained.model, [batch], trained.precision, trained.device)
+        if loss.tokens and not np.isfinite(loss.loss):
             raise RaymoeError(f"The model of step {trained.step} gives a loss that is not finite. Try another step.")
     return Requests(ids, counts, len(real))
 

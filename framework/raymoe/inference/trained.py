@@ -13,20 +13,20 @@ from typing import Any
 import torch
 
 from raymoe.config import Config, ConfigError
+from raymoe.config.targets import TARGET
 from raymoe.data import Corpus, Sampler, make_sampler
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.held_out import DATASET, PATHS, READING, check_repeated, other_path, other_text, own_text
-from raymoe.model.decoder import Decoder
+from raymoe.model.initialize import materialize
 from raymoe.run.checkpoint import load_weights
 from raymoe.run.saved import SavedRun, read_run, tokenizer_of
-from raymoe.train import passes
-
-ROUTER = "model.moe.router._target_"
+from raymoe.train.loss import Evaluation, chosen_precision, evaluate, validation_batches
+from raymoe.train.parallelize import new_model
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    model: Decoder  # in eval mode
+    model: torch.nn.Module  # in eval mode
     config: Config  # the run's, for one worker, with the changes
     step: int
     saved: SavedRun
@@ -36,7 +36,7 @@ class TrainedModel:
 
     @property
     def precision(self) -> str:
-        return passes.chosen_precision(self.config.train.precision, self.device)
+        return chosen_precision(self.config.train.precision, self.device)
 
     def tokenizer(self) -> Tokenizer:
         return tokenizer_of(self.saved, self.config.data.tokenizer, self.config.data.special_tokens)
@@ -45,10 +45,10 @@ class TrainedModel:
         corpus = corpus or self.other or own_text(self.saved, self.config, self.datasets)
         return make_sampler(self.config, corpus, "validation")
 
-    def evaluate(self, corpus: Corpus | None = None) -> passes.Evaluation:
+    def evaluate(self, corpus: Corpus | None = None) -> Evaluation:
         """The loss as training measures `val_loss`, on the held-out text of `corpus`, the changes or the run."""
-        batches = passes.validation_batches(self.held_out(corpus), self.config.eval.sequences, self.config.micro_batch)
-        return passes.evaluate(self.model, batches, self.precision, self.device)
+        batches = validation_batches(self.held_out(corpus), self.config.eval.sequences, self.config.micro_batch)
+        return evaluate(self.model, batches, self.precision, self.device)
 
 
 def load_model(
@@ -60,7 +60,7 @@ def load_model(
     """`step` is "last", "best" or a number. `changes` are config keys that leave the weights' shapes alone.
 
     With `data.path` among them, `evaluate` measures all of that text, as `launch eval` does.
-    A run with a router of your own loads only if `changes` names it again, as `model.moe.router._target_`.
+    A run with a model or a router of your own loads only if `changes` names it again, as `model.custom._target_`.
     Likewise, it reads a dataset of your own only with `data.dataset._target_`.
     """
     saved = run if isinstance(run, SavedRun) else read_run(str(run))
@@ -77,10 +77,12 @@ def load_model(
             on_error.callback(shutil.rmtree, scratch)
             other = other_text(saved, config, changes, os.fspath(path), Path(scratch))
             weakref.finalize(other, on_error.pop_all().close)
-    model = Decoder(config.model, config.seed)
+    model = new_model(config)
     dtype = torch.float64 if config.train.precision == "fp64" else torch.float32
-    if config.model.moe.router:  # it may have buffers that no checkpoint holds
-        model.materialize(device, dtype)
+    if not next(model.parameters()).is_meta:
+        model.to(device, dtype)
+    elif config.model.targets():  # it may have buffers that no checkpoint holds
+        materialize(model, config.seed, device, dtype)
     else:  # drawing a large model's weights takes longer than loading them
         model.to(dtype).to_empty(device=device)
     load_weights(model, saved, step)
@@ -88,7 +90,8 @@ def load_model(
 
 
 def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:
-    _check_router(saved, changes.pop(ROUTER, None))
+    for key in saved.config.model.target_keys():
+        check_trusted(saved, key, changes.pop(f"{key}.{TARGET}", None))
     values: dict[str, Any] = {
         "cluster.workers": 1,
         "cluster.device": "auto",
@@ -101,17 +104,19 @@ def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:
     return saved.config.with_keys(values | {"train.global_batch": values["train.micro_batch"] or 1}).resolved()
 
 
-def _check_router(saved: SavedRun, repeated: str | None) -> None:
-    """Building the model would import and call whatever the folder names, so the user has to name it too."""
-    router = saved.config.model.moe.router
-    named = router["_target_"] if router else None
+def check_trusted(saved: SavedRun, key: str, repeated: str | None) -> None:
+    """Loading would import and call whatever the folder names, so the user has to name it too."""
+    entry, what = saved.config.flat()[key], key.replace(".custom", "").rpartition(".")[2]
+    named = entry[TARGET] if entry else None
     if repeated == named:
         return
     if named is None:
-        raise ConfigError(f"{ROUTER}={repeated}, but run.dir={saved.dir} has the built-in router. Leave the key out.")
+        raise ConfigError(
+            f"{key}.{TARGET}={repeated}, but run.dir={saved.dir} has the built-in {what}. Leave the key out."
+        )
     raise ConfigError(
-        f"run.dir={saved.dir} has a router of its own, and loading a run never runs code that it names."
-        f" If you trust {router!r}, add {ROUTER}= with that name."
+        f"run.dir={saved.dir} has a {what} of its own, and loading a run never runs code that it names."
+        f" If you trust {entry!r}, add {key}.{TARGET}= with that name."
     )
 
 

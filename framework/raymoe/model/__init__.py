@@ -1,1 +1,1 @@
-"""The decoder."""
+"""What the trainer asks of a model, and our decoder."""

@@ -1,7 +1,7 @@
-"""The language model: embed, blocks, norm, and the loss."""
+"""Our language model: embed, blocks of attention and a MoE or a dense MLP, norm, head."""
 
 import functools
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import torch
@@ -10,143 +10,233 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from raymoe.autodiff.branching import cond
+from raymoe.autodiff.recompute import stateless
 from raymoe.autodiff.reversible import rev_block
-from raymoe.config import ModelConfig, ParallelConfig
+from raymoe.config import DepthConfig, ModelConfig
 from raymoe.config.seeds import derive_seed
-from raymoe.model.block import Block, Pass
-from raymoe.model.cache import Cache
-from raymoe.model.initial import initialize
-from raymoe.moe.layer import MoEStats
-from raymoe.moe.padding import PadRemover
-from raymoe.ops.loss import summed_cross_entropy
+from raymoe.model.interface import ModelOutput
+from raymoe.moe.layer import AuxLoss, MoE
+from raymoe.moe.router import Decision, precise_linear
+from raymoe.ops.attention import Heads, KeysAndValues, attend
+from raymoe.ops.linear import Linear, compute_type
 from raymoe.ops.norm import RMSNorm
-from raymoe.ops.rotary import rotary_tables
-from raymoe.parallel.mesh import Layout
+from raymoe.ops.rotary import Rotary, rotary_tables
 
 
-class Output(NamedTuple):
-    """Losses are sums over the real tokens, to be divided once by the count of the global batch."""
+@dataclass
+class LayerCache:
+    attention: KeysAndValues
+    requests: Tensor | None = None  # [B, E] so far, which count against capacity
 
-    loss: Tensor | None  # cross-entropy, when targets are given
-    logits: Tensor | None  # [B, L, vocab], when they are not
-    aux_loss: Tensor
-    stats: dict[int, MoEStats]  # by layer, for the MoE blocks that ran
+
+class Cache:
+    """What the decoder remembers of the positions so far, so that generation computes each only once."""
+
+    def __init__(self, layers: int, rotary: Rotary) -> None:
+        self.rotary = rotary
+        self.layers = [LayerCache(KeysAndValues(len(rotary.cos))) for _ in range(layers)]
+
+    def __len__(self) -> int:
+        return self.layers[0].attention.length
+
+    def next_rotary(self, count: int) -> Rotary:
+        start, room = len(self), len(self.rotary.cos)
+        if start + count > room:
+            raise ValueError(f"The cache holds {start} of model.seq_len={room} positions, so {count} more do not fit.")
+        return Rotary(*(table[start : start + count] for table in self.rotary))
+
+    def clear(self) -> None:
+        for layer in self.layers:
+            layer.attention.length, layer.requests = 0, None
+
+
+class ForwardContext(NamedTuple):
+    """What a block needs besides the stream."""
+
+    rotary: Rotary
+    padding: Tensor | None = None  # [B, L]
+    mask: Tensor | None = None  # [B, 1, L, L] the keys that each query sees, where that is less than all earlier ones
+    cache: LayerCache | None = None
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.heads = Heads(config.heads, config.key_value_heads, config.head_width, config.norm_eps)
+        self.qk_norm, self.dropout = config.qk_norm, config.dropout
+        queries, keys = config.heads * config.head_width, config.key_value_heads * config.head_width
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.qkv = Linear(config.width, queries + 2 * keys)
+        if self.qk_norm != "none":
+            self.q_norm = RMSNorm(queries if self.qk_norm == "full" else config.head_width, config.norm_eps)
+            self.k_norm = RMSNorm(keys if self.qk_norm == "full" else config.head_width, config.norm_eps)
+        self.out = Linear(queries, config.width)
+
+    @stateless
+    def forward(
+        self, x: Tensor, rotary: Rotary, mask: Tensor | None = None, past: KeysAndValues | None = None
+    ) -> Tensor:
+        """Pads must come after the real tokens of their row. Causality then hides them, with no mask."""
+        weights = () if self.qk_norm == "none" else (self.q_norm.weight, self.k_norm.weight)
+        mixed = attend(self.heads, rotary, self.qkv(self.norm(x)), *weights, mask=mask, past=past)
+        return F.dropout(self.out(mixed), self.dropout, self.training)
+
+
+class DenseBranch(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.up = Linear(config.width, 2 * config.mlp_hidden)  # the gate's rows, then the up's
+        self.out = Linear(config.mlp_hidden, config.width)
+
+    @stateless
+    def forward(self, x: Tensor) -> Tensor:
+        a, b = self.up(self.norm(x)).chunk(2, dim=-1)
+        return F.dropout(self.out(F.silu(a) * b), self.dropout, self.training)
+
+
+class DepthGate(nn.Module):
+    """Mixture of depths (Raposo et al., 2024), with a gate that looks at one token alone and so is causal."""
+
+    def __init__(self, width: int, config: DepthConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.empty(1, width))
+        self.bias = nn.Parameter(torch.zeros(1))
+        self.choose, self.aux_loss = Decision(), AuxLoss()
+
+    def forward(self, x: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+        """[B, L], true at pads and at tokens that skip; and a [B, L, 1] scale, by which the task teaches the gate."""
+        logits = precise_linear(x, self.weight).squeeze(-1) + self.bias
+        real = torch.ones_like(logits, dtype=torch.bool) if padding is None else ~padding
+        skips = self.choose(logits.detach() < 0) & real
+        chance = logits.sigmoid()
+        # Like the balancing loss: a count sets the direction, for each sequence, and the scores carry the gradient.
+        share = skips.sum(1, keepdim=True).to(chance.dtype) / real.sum(1, keepdim=True).clamp(min=1)
+        self.aux_loss(self.config.loss_weight * ((self.config.skip - share) * chance * real).sum())
+        return skips | ~real, 2 * chance[..., None]
+
+
+class MoEBranch(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.gate = DepthGate(config.width, config.depth) if config.depth.skip else None
+        self.moe = MoE.from_config(config.width, config.moe, config.capacity, seed=0)
+
+    @stateless
+    def forward(self, x: Tensor, padding: Tensor | None = None, cache: LayerCache | None = None) -> Tensor:
+        x = self.norm(x)
+        if self.gate is None:
+            y = self._run(x, padding, cache)
+        else:
+            skipped, scale = self.gate(x, padding)
+            y = scale * cond(
+                ~skipped.all(),
+                lambda: self._run(x, skipped, cache),
+                lambda: torch.zeros_like(x, dtype=compute_type(x)),
+                check=False,
+                group=self.moe.collective_group,
+            )
+        return F.dropout(y, self.dropout, self.training)
+
+    def _run(self, x: Tensor, padding: Tensor | None, cache: LayerCache | None) -> Tensor:
+        taken = cache.requests if cache else None
+        y, _, stats = self.moe(x, padding, taken=taken)
+        if cache and self.moe.capacity:
+            cache.requests = stats.requests if taken is None else taken + stats.requests
+        return y
+
+
+class Block(nn.Module):
+    branches = "attention", "mlp"
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.attention = Attention(config)
+        self.mlp = DenseBranch(config) if layer < config.dense_layers else MoEBranch(config)
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        x = x + self.attend(x, context)
+        return x + self.feed_forward(x, context)
+
+    def attend(self, x: Tensor, context: ForwardContext) -> Tensor:
+        with record_function("raymoe.attention"):
+            return self.attention(x, context.rotary, context.mask, context.cache and context.cache.attention)
+
+    def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        with record_function("raymoe.mlp"):
+            return self.mlp(x) if isinstance(self.mlp, DenseBranch) else self.mlp(x, context.padding, context.cache)
 
 
 class Decoder(nn.Module):
     """Built on the meta device, which holds no weights. `materialize` draws them."""
 
-    def __init__(
-        self, config: ModelConfig, seed: int, layout: Layout | None = None, parallel: ParallelConfig | None = None
-    ) -> None:
+    def __init__(self, config: ModelConfig, seed: int) -> None:
         super().__init__()
         self.config, self.seed = config, seed
-        parallel, expert_group, vote_group = parallel or ParallelConfig(), None, None
-        if layout:  # all that share a collective inside a MoE must agree to skip it, and FSDP's span the replicas
-            expert_group = layout.expert_group
-            vote_group = layout.world_group if parallel.shard else expert_group
         with torch.device("meta"):
             self.embedding = nn.Linear(config.width, config.vocab, bias=False)  # its rows are looked up
-            self.blocks = nn.ModuleList(
-                Block(config, layer, expert_group, vote_group, parallel.overlap) for layer in range(config.layers)
-            )
+            self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
             self.norm = RMSNorm(config.width, config.norm_eps)
             self.head = None if config.tie_embeddings else nn.Linear(config.width, config.vocab, bias=False)
 
-    def materialize(
-        self, device: torch.device, dtype: torch.dtype, after_block: Callable[[nn.Module], None] | None = None
-    ) -> "Decoder":
-        """Draws each weight from (seed, its name). `after_block` can shard a block before the next one exists.
+    def forward(
+        self, inputs: Tensor, padding: Tensor | None = None, documents: Tensor | None = None, step: int | None = None
+    ) -> ModelOutput:
+        """`inputs` are [B, L] ids, and `padding` is true at pads. Only a `step` drops layers.
 
-        A tensor that is not of our own modules must be set by a `reset_parameters` within its block, or is refused.
+        An input attends only to those with its number in `documents`.
         """
-        output_gain = (2 * self.config.layers) ** -0.5  # so that the stream's scale does not grow with depth
-        self.to(dtype)
-        outer = [(name, part) for name, part in self.named_children() if part is not self.blocks]
-        for name, holder in ("", self), ("blocks", self.blocks):
-            initialize(holder, name, self.seed, output_gain, device, recurse=False)
-        for name, part in [*((f"blocks.{layer}", block) for layer, block in enumerate(self.blocks)), *outer]:
-            initialize(part, name, self.seed, output_gain, device)
-            if after_block and isinstance(part, Block):
-                after_block(part)
-        return self
+        if padding is not None:  # real tokens first, so that attention needs no mask
+            padding, order = padding.to(torch.uint8).sort(dim=1, stable=True)
+            padding = padding.bool()
+            inputs = inputs.gather(1, order).masked_fill(padding, 0)
+            documents = None if documents is None else documents.gather(1, order)
+        x = F.embedding(inputs, self.embedding.weight)
+        rotary = rotary_tables(x.shape[1], self.config.head_width, self.config.rope_theta, x)
+        # Rotary positions are relative, so they need not start again with each document.
+        mask = None if documents is None else (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+        context = ForwardContext(rotary, padding, mask)
+        x = self._through(x, {block: context for block in self._blocks if self.runs(block.layer, step)})
+        if padding is not None:
+            x = x.masked_fill(padding[..., None], 0).take_along_dim(order.argsort(dim=1)[..., None], dim=1)
+        return ModelOutput(x, self.head or self.embedding)
+
+    def _through(self, x: Tensor, blocks: dict[Block, ForwardContext]) -> Tensor:
+        if self.config.stream == "single":
+            for block, context in blocks.items():
+                x = block(x, context)
+            return self.norm(x)
+        fs, gs = (
+            [stateless(functools.partial(branch, block, context=context)) for block, context in blocks.items()]
+            for branch in (Block.attend, Block.feed_forward)
+        )
+        y1, y2 = rev_block(x, x, fs, gs, len(blocks), is_training=self.config.memory == "reversible")
+        return self.norm(y1 + y2)
+
+    @property
+    def _blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks))
 
     def runs(self, layer: int, step: int | None) -> bool:
         """Layer drop, decided by (seed, step, layer) alone so that all workers and micro-batches agree."""
         return step is None or derive_seed(self.seed, "layer drop", step, layer) / 2**63 >= self.config.layer_drop
 
     def unused_parameters(self, step: int) -> set[Tensor]:
-        dropped = [block for layer, block in enumerate(self.blocks) if not self.runs(layer, step)]
-        return {parameter for block in dropped for parameter in block.parameters()}
-
-    def forward(
-        self,
-        inputs: Tensor,
-        padding: Tensor | None = None,
-        targets: Tensor | None = None,
-        step: int | None = None,
-        *,
-        documents: Tensor | None = None,
-        unscored: Tensor | None = None,
-    ) -> Output:
-        """`inputs` and `targets` are [B, L] ids, and `padding` is true at pads. Only a `step` drops layers.
-
-        An input attends only to those with its number in `documents`, and the loss leaves `unscored` targets out.
-        """
-        if padding is not None:  # real tokens first, so that attention needs no mask
-            padding, order = padding.to(torch.uint8).sort(dim=1, stable=True)
-            padding = padding.bool()
-            inputs = inputs.gather(1, order).masked_fill(padding, 0)
-            targets, documents, unscored = (
-                None if tensor is None else tensor.gather(1, order) for tensor in (targets, documents, unscored)
-            )
-        x = F.embedding(inputs, self.embedding.weight)
-        this_pass = Pass(rotary_tables(x.shape[1], self.config.head_width, self.config.rope_theta, x), padding)
-        if documents is not None:  # rotary positions are relative, so they need not start again with each document
-            this_pass.visible = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
-        x = self._through_blocks(x, this_pass, step)
-        reports = this_pass.close()
-        aux_loss = sum((aux_loss for aux_loss, _ in reports.values()), x.new_zeros(()))
-        stats = {layer: stats for layer, (_, stats) in reports.items()}
-        weight = (self.head or self.embedding).weight
-        if targets is None:
-            if padding is not None:
-                x = x.masked_fill(padding[..., None], 0).take_along_dim(order.argsort(dim=1)[..., None], dim=1)
-            return Output(None, F.linear(x, weight), aux_loss, stats)
-        if left_out := [mask for mask in (padding, unscored) if mask is not None]:
-            pads = PadRemover(functools.reduce(torch.logical_or, left_out))
-            x, targets = pads.remove(x), pads.remove(targets)
-        with record_function("raymoe.loss"):
-            return Output(summed_cross_entropy(x.flatten(0, -2), weight, targets.flatten()), None, aux_loss, stats)
-
-    def _through_blocks(self, x: Tensor, this_pass: Pass, step: int | None) -> Tensor:
-        chosen = [
-            cond(self.runs(layer, step), functools.partial(block.branches, this_pass), check=False)
-            for layer, block in enumerate(cast(Iterable[Block], self.blocks))
-        ]
-        pairs = [pair for pair in chosen if pair is not None]
-        if self.config.stream == "single":
-            for attention, mlp in pairs:
-                x = x + attention(x)
-                x = x + mlp(x)
-        else:
-            fs, gs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            y1, y2 = rev_block(x, x, fs, gs, len(pairs), is_training=self.config.memory == "reversible")
-            x = y1 + y2
-        return self.norm(x)
+        return {each for block in self._blocks if not self.runs(block.layer, step) for each in block.parameters()}
 
     def new_cache(self) -> Cache:
-        config = self.config
-        return Cache(
-            config.layers, rotary_tables(config.seq_len, config.head_width, config.rope_theta, self.embedding.weight)
-        )
+        config, like = self.config, self.embedding.weight
+        return Cache(config.layers, rotary_tables(config.seq_len, config.head_width, config.rope_theta, like))
 
     @torch.no_grad()
     def next_logits(self, inputs: Tensor, cache: Cache) -> Tensor:
         """[B, vocab] for the token after the [B, L] `inputs`, which follow those in `cache` and are added to it."""
-        this_pass = Pass(cache.next_rotary(inputs.shape[1]), None, cache=cache)
-        x = self._through_blocks(F.embedding(inputs, self.embedding.weight), this_pass, None)
-        if self.config.capacity is not None:
-            for layer, (_, stats) in this_pass.close().items():
-                cache.taken[layer] = cache.taken.get(layer, 0) + stats.requests
+        rotary = cache.next_rotary(inputs.shape[1])
+        contexts = {block: ForwardContext(rotary, cache=cache.layers[block.layer]) for block in self._blocks}
+        x = self._through(F.embedding(inputs, self.embedding.weight), contexts)
         return F.linear(x[:, -1], (self.head or self.embedding).weight)

@@ -1,21 +1,23 @@
-"""One worker's SwiGLU experts, in stacked weights."""
+"""SwiGLU experts: the routed ones, in stacked weights, and the shared ones."""
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any, Self, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.seeds import derive_seed
-from raymoe.moe.dispatch import Deliveries, Dispatcher
-from raymoe.moe.weights import draw_
+from raymoe.moe.dispatch import Dispatcher, ExpertTable, Routes
+from raymoe.moe.plan import plan_routes
 from raymoe.ops.experts import choose_kernel
-from raymoe.ops.experts.routes import RoutingPlan
-from raymoe.ops.linear import compute_type
+from raymoe.ops.linear import Linear, compute_type, linear
 from raymoe.parallel.mesh import ExpertShard
 from raymoe.parallel.meter import Meter
 
@@ -34,22 +36,49 @@ def _under_present_autocast(function: Callable[[], Tensor], device: str) -> Call
 
 
 class Experts(ExpertShard):
-    def __init__(self, width: int, config: MoEConfig, group: ProcessGroup | None, overlap: bool) -> None:
-        super().__init__()
-        rank, workers = (0, 1) if group is None else (group.rank(), group.size())
-        if config.experts % workers:
-            raise ConfigError(f"experts={config.experts} does not divide by the group's {workers} workers.")
-        held = config.experts // workers
-        self.ids = range(rank * held, (rank + 1) * held)
-        self.group = group if workers > 1 else None
-        self._ordinal = 0 if group is None else next(_LAYERS_BUILT[group.group_name])
-        self.kernel, self.overlap, self.meter = config.kernel, overlap, Meter()
-        self.w_in = nn.Parameter(torch.empty(held, 2 * config.hidden, width))  # the gate's rows, then the up's
-        self.w_out = nn.Parameter(torch.empty(held, width, config.hidden))
-        if self.group is not None:
-            from raymoe.parallel.state import spread_state  # DTensors are slow to import
+    """All of a layer's routed experts, or after `shard` one worker's."""
 
+    def __init__(self, width: int, config: MoEConfig, overlap: bool = True, group: ProcessGroup | None = None) -> None:
+        super().__init__()
+        self.kernel, self.overlap, self.meter = config.kernel, overlap, Meter()
+        self.table, self.ids = ExpertTable.contiguous(config.experts, 1), range(config.experts)
+        self.group = None
+        self.collective_group: ProcessGroup | None = None  # all the workers that a forward may wait for
+        self._place(group)
+        self.w_in = nn.Parameter(torch.empty(len(self.ids), 2 * config.hidden, width))  # the gate's rows, then the up's
+        self.w_out = nn.Parameter(torch.empty(len(self.ids), width, config.hidden))
+
+    def shard(self, group: ProcessGroup | None) -> None:
+        """Keeps only this worker's share of the experts."""
+        if self.group is not None:
+            raise ConfigError(
+                "These experts are sharded already. Build the MoE with no group, and parallelize it once."
+            )
+        self._place(group)
+        for name, stack in list(self.named_parameters(recurse=False)) if self.group else []:
+            own = stack.detach()[self.ids.start : self.ids.stop].clone()
+            setattr(self, name, nn.Parameter(own, stack.requires_grad))
+
+    def _place(self, group: ProcessGroup | None) -> None:
+        if group is not None and group.size() > 1:
+            from raymoe.parallel.dtensors import spread_state
+
+            self.table = ExpertTable.contiguous(self.table.experts, group.size())
+            self.ids = cast(range, self.table.ids[group.rank()])
+            self.group = self.collective_group = group
+            self._ordinal = next(_LAYERS_BUILT[group.group_name])
             spread_state(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy is in the same process groups."""
+        memo |= {id(group): group for group in (self.group, self.collective_group)} | {id(self.meter): Meter()}
+        memo[id(self)] = copied = type(self).__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        if self.group is not None:
+            from raymoe.parallel.dtensors import spread_moments
+
+            spread_moments(copied)
+        return copied
 
     def initialize(self, seed: int, output_gain: float) -> None:
         for slot, expert in enumerate(self.ids):
@@ -59,24 +88,99 @@ class Experts(ExpertShard):
     def forward(
         self,
         tokens: Tensor,
+        expert_ids: Tensor,
         gates: Tensor,
-        plan: RoutingPlan,
-        kept: Deliveries | None = None,
+        served: Tensor | None = None,
         meanwhile: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        """For each of [T, D] tokens, the sum of its experts' outputs, weighted by the routes' [R] gates.
+        """For each of [T, D] tokens, the sum of the outputs of its [T, K] different experts, times its [T, K] gates.
 
-        `meanwhile` gives [T, D] more to add, and runs while the tokens travel.
+        `served` are the flat indices of the requests that capacity has left. `meanwhile` gives [T, D] more to add, and
+        runs while the tokens travel.
         """
+        if expert_ids.dim() != 2 or expert_ids.shape != gates.shape or tokens.shape[:-1] != expert_ids.shape[:1]:
+            shapes = ", ".join(str(tuple(each.shape)) for each in (tokens, expert_ids, gates))
+            raise ValueError(f"tokens, expert_ids and gates must be [T, width], [T, K] and [T, K], not {shapes}.")
         dtype = compute_type(tokens)
         kernel = choose_kernel(self.kernel, tokens.device, dtype, len(self.ids))
         meanwhile = _under_present_autocast(meanwhile, tokens.device.type) if meanwhile else None
+
+        def compute(routes: Routes, w_in: Tensor, w_out: Tensor) -> Tensor:
+            self.meter.routes += len(routes.gates)
+            return kernel(*routes, w_in, w_out)
+
         with torch.autocast(tokens.device.type, enabled=False), record_function("raymoe.experts"):
             x, w_in, w_out = (tensor.to(dtype).contiguous() for tensor in (tokens, self.w_in, self.w_out))
+            gates = gates.to(torch.promote_types(dtype, torch.float32))
             if self.group is None:
-                self.meter.routes += len(plan.token)
-                y = kernel(x, gates, plan, w_in, w_out)
+                plan, request = plan_routes(expert_ids, len(self.ids), served)
+                y = compute(Routes(x, gates.flatten().index_select(0, request), plan), w_in, w_out)
                 return y + meanwhile() if meanwhile else y
-            return Dispatcher(self.group, self.meter, kernel, self.overlap, self._ordinal)(
-                x, gates, plan, w_in, w_out, kept, meanwhile
-            )
+
+            dispatcher = Dispatcher(self.group, self.table, self.meter, self._ordinal)
+            sent = dispatcher.dispatch(x, expert_ids, gates, served, anchors=(w_in, w_out))
+            if not self.overlap:  # one pass over the experts, with matmuls as large as they can be
+                more = meanwhile() if meanwhile else None
+                results, y = compute(sent.wait(with_staying=True), w_in, w_out).split([sum(sent.rows_in), len(x)])
+                add_results, y = dispatcher.combine(sent, results), y.clone()
+            else:  # half of the routes that stay here hide the journey out, and the other half the journey back
+                held, half = len(self.ids), (len(self.ids) + 1) // 2
+                whole, early, late = zip(*(_WholeAndParts.apply(stack, half) for stack in (w_in, w_out)), strict=True)
+                y = compute(sent.stays(0, half), *early)
+                more = meanwhile() if meanwhile else None
+                add_results = dispatcher.combine(sent, compute(sent.wait(), *whole))
+                y = y + compute(sent.stays(half, held), *late) if half < held else y.clone()
+            return add_results(y if more is None else y.add_(more))
+
+
+class _WholeAndParts(torch.autograd.Function):
+    """A stack, and its two parts. Their gradients are added into the kernel's fresh one for the whole, with no copy."""
+
+    @staticmethod
+    def forward(ctx: Any, stack: Tensor, cut: int) -> tuple[Tensor, ...]:
+        return stack.view_as(stack), stack[:cut], stack[cut:]
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():
+            return whole + torch.cat([first, second]), None
+        whole[: len(first)] += first
+        whole[len(first) :] += second
+        return whole, None
+
+
+class _Projection(Linear):
+    """Computes in the type of its input, as the routed experts do."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.to(compute_type(x)))
+
+
+class SharedExperts(nn.Module):
+    """Ungated experts add up to one wider SwiGLU. Its weights are dense ones: no expert group splits them."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.up = _Projection(width, 2 * hidden)  # the gate's rows, then the up's
+        self.out = _Projection(hidden, width)
+
+    def initialize(self, seed: int, output_gain: float) -> None:
+        draw_(self.up.weight, derive_seed(seed, "up"))
+        draw_(self.out.weight, derive_seed(seed, "out"), output_gain)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        a, b = self.up(tokens).chunk(2, dim=-1)
+        return self.out(F.silu(a) * b)
+
+
+@torch.no_grad()
+def draw_(weight: Tensor, seed: int, gain: float = 1.0) -> None:
+    """Fills an [outputs, inputs] matrix with normal values of the variance that `nn.Linear` starts with.
+
+    They are drawn on the CPU from a seed of their own, so that they are the same on any device and layout.
+    """
+    if not weight.is_meta:
+        values = torch.randn(
+            weight.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
+        )
+        weight.copy_(values.mul_(gain * (3 * weight.shape[-1]) ** -0.5))

@@ -1,7 +1,10 @@
 """The MoE layer: remove pads, route, truncate, run the experts, restore pads."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +13,9 @@ from torch.profiler import record_function
 
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.seeds import derive_seed
-from raymoe.moe.dispatch import Deliveries
-from raymoe.moe.experts import Experts
-from raymoe.moe.own_router import MakeRouter, build_router
-from raymoe.moe.padding import PadRemover
-from raymoe.moe.plan import plan_routes
-from raymoe.moe.router import Router
-from raymoe.moe.shared import SharedExperts
+from raymoe.moe.experts import Experts, SharedExperts
+from raymoe.moe.plan import PadRemover, within_capacity
+from raymoe.moe.router import MakeRouter, Router, build_router, named_router
 
 
 @dataclass(frozen=True)
@@ -89,9 +88,22 @@ class MoE(nn.Module):
         self.width, self.capacity = width, capacity
         self._make_router = router
         self.router = build_router(router, width, config, seed=0).to(torch.empty(0).device)
-        self.experts = Experts(width, config, group, overlap)
+        self.experts = Experts(width, config, overlap, group)
         self.shared = SharedExperts(width, shared * hidden) if shared else None
         self.initialize(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed)
+
+    @classmethod
+    def from_config(cls, width: int, config: MoEConfig, capacity: int | None = None, seed: int | None = None) -> Self:
+        """The layer that the `model.moe` keys describe. `capacity` is what `capacity_factor` comes to."""
+        keys = vars(config) | {"router": named_router(config.router)}
+        if keys.pop("capacity_factor") and capacity is None:
+            raise ConfigError(f"model.moe.capacity_factor={config.capacity_factor} needs from_config's `capacity`.")
+        return cls(width, **keys, capacity=capacity, seed=seed)
+
+    @property
+    def collective_group(self) -> ProcessGroup | None:
+        """The workers that must all call this layer, or all skip it: the `group` of a `cond` around it."""
+        return self.experts.collective_group
 
     def initialize(self, seed: int, output_gain: float = 1.0) -> None:
         """Draws the weights. An expert's depend on the seed and its global id, and not on where it lives."""
@@ -115,11 +127,12 @@ class MoE(nn.Module):
         self.router.rebalance(load)
 
     def forward(
-        self, x: Tensor, padding: Tensor | None = None, *, _kept: Deliveries | None = None, _taken: Tensor | None = None
+        self, x: Tensor, padding: Tensor | None = None, *, taken: Tensor | None = None
     ) -> tuple[Tensor, Tensor, MoEStats]:
         """Maps [batch, length, width] to the same shape, with zeros where `padding` is true.
 
         Also returns the weighted balancing loss plus z-loss, as a mean over this call's real tokens, and the stats.
+        `taken` [batch, experts] are the requests of each row's earlier tokens, which count against its capacity.
         """
         if x.dim() != 3 or x.shape[2] != self.width:
             raise ValueError(f"x must be [batch, length, {self.width}], not {tuple(x.shape)}.")
@@ -127,7 +140,7 @@ class MoE(nn.Module):
             raise ValueError(f"padding must be [batch, length] = {tuple(x.shape[:2])}, not {tuple(padding.shape)}.")
         # A later token's score can take an earlier one's slot, so evaluation serves requests by position.
         by_score = self.training and self.capacity is not None and self.router.config.truncate == "score"
-        if by_score and _taken is not None:
+        if by_score and taken is not None:
             raise ConfigError("model.moe.truncate=score is not causal in training, so a cache needs eval mode.")
         batch, length, _ = x.shape
         experts, top_k = self.router.config.experts, self.router.config.top_k
@@ -136,22 +149,50 @@ class MoE(nn.Module):
             pads = None if padding is None else PadRemover(padding)
             tokens, row = (pads.remove(x), pads.remove(row)) if pads else (x.flatten(0, 1), row.flatten())
             routing = self.router(tokens, row, batch)
-            token = torch.arange(len(tokens) * top_k, device=x.device) // top_k
-            plan, request = plan_routes(
-                token,
-                routing.expert.flatten(),
-                row[token],
-                rows=batch,
-                experts=experts,
-                fan_out=top_k,
-                capacity=self.capacity,
-                precedence=routing.precedence if by_score else None,
-                taken=_taken,
-            )
-            gates = routing.gates.flatten().index_select(0, request)
-        y = self.experts(
-            tokens, gates, plan, _kept, None if self.shared is None else functools.partial(self.shared, tokens)
-        )
-        dropped, requests = len(token) - len(request), routing.requests
+            served = None
+            if self.capacity is not None:
+                served = within_capacity(
+                    routing.expert.flatten(),
+                    row[:, None].expand(-1, top_k).flatten(),
+                    rows=batch,
+                    experts=experts,
+                    capacity=self.capacity,
+                    precedence=routing.precedence if by_score else None,
+                    taken=taken,
+                )
+        shared = None if self.shared is None else functools.partial(self.shared, tokens)
+        y = self.experts(tokens, routing.expert, routing.gates, served, shared)
+        dropped, requests = 0 if served is None else routing.expert.numel() - len(served), routing.requests
         stats = MoEStats(batch * length, len(tokens), dropped, requests.sum(0), routing.entropy, requests)
         return pads.restore(y) if pads else y.view(x.shape), routing.aux_loss / max(len(tokens), 1), stats
+
+
+class AuxLoss(nn.Module):
+    """Call it with a further loss, summed over the real tokens, and the trainer adds that to the layers' own."""
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+@dataclass
+class Collected:
+    aux_losses: list[Tensor] = field(default_factory=list)  # each summed over its real tokens
+    stats: list[tuple[MoE, MoEStats]] = field(default_factory=list)
+
+
+@contextmanager
+def collecting(model: nn.Module) -> Iterator[Collected]:
+    """What the model's layers return inside the block. A rerun comes later, in backward, so each counts once."""
+    collected = Collected()
+
+    def collect(module: nn.Module, _: object, result: Any) -> None:
+        loss = result[1] * result[2].tokens if isinstance(module, MoE) else result
+        if type(loss) is Tensor:  # and not a fake one, from a branch that `cond` only probes
+            collected.aux_losses.append(loss)
+            collected.stats += [(module, result[2])] if isinstance(module, MoE) else []
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, MoE | AuxLoss):
+                hooks.enter_context(module.register_forward_hook(collect))
+        yield collected

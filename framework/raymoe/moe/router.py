@@ -1,13 +1,14 @@
 """Scores the experts for each token, picks the best, and prices an uneven choice."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raymoe.config import ConfigError, MoEConfig
+from raymoe.config.targets import Target
 from raymoe.moe.plan import count
 from raymoe.ops.linear import linear
 
@@ -58,6 +59,11 @@ class Router(nn.Module):
         self.register_buffer("balance_bias", torch.zeros_like(even) if config.bias_rate else None)
         self.register_buffer("balance_share", even if config.balance_over == "batch" else None)
         self.choose, self._hold = TopK(), Decision()
+
+    @property
+    def has_state(self) -> bool:
+        """Whether `rebalance` may do anything."""
+        return type(self) is not Router or self.balance_bias is not None or self.balance_share is not None
 
     def logits(self, tokens: Tensor) -> Tensor:
         """[T, D] tokens to [T, E] logits."""
@@ -171,3 +177,25 @@ class Router(nn.Module):
 
 def _described(value: object) -> str:
     return f"{value.dtype} of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+MakeRouter = Callable[[int, MoEConfig], Router]
+
+
+def named_router(named: dict[str, Any] | None) -> MakeRouter:
+    """Imports what `model.moe.router` names. Nothing but a subclass of `Router` is ever called."""
+    return Target(f"{MoEConfig.prefix}router", named).bind("width", "config", base=Router) if named else Router
+
+
+def build_router(make: MakeRouter, width: int, config: MoEConfig, seed: int) -> Router:
+    """On the CPU and from `seed` alone, so that its weights are the same on any device and layout."""
+    if isinstance(make, torch.nn.Module) or not callable(make):
+        raise ConfigError("router must be a subclass of raymoe.Router or a partial of one, not an instance or a name.")
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        router = make(width, config.resolved())
+    if not isinstance(router, Router):
+        raise ConfigError(f"router={make!r} must give a raymoe.Router, not {type(router).__name__}.")
+    if "balance_bias" not in getattr(router, "_buffers", ()):
+        raise ConfigError(f"{type(router).__qualname__}.__init__ must call super().__init__(width, config).")
+    return router

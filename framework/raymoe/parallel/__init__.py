@@ -1,1 +1,1 @@
-"""Process groups, the differentiable all-to-all, gradient sync and clipping."""
+"""The device mesh, the differentiable all-to-all, gradient sync and clipping."""

@@ -1,41 +1,52 @@
-"""Which workers share a copy of the experts, and which hold the same ones."""
+"""The one device mesh: which workers share a copy of the experts, and which hold the same ones."""
 
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from raymoe.config import ConfigError
 
 
 class Layout:
-    """Arranges the default process group as `replicas` rows of `expert` neighbouring ranks.
+    """Arranges the world as a `mesh` of `replicas` rows (data parallel) of `expert` neighbours (expert parallel).
 
-    Every worker must build it, since it makes process groups. A group of one worker is None, and without
-    `torch.distributed` the layout is that of a single worker.
+    Every worker must build it, since it makes process groups. A world of one has no mesh, and a group of one is None.
     """
 
-    def __init__(self, expert: int = 1, *, timeout: timedelta | None = None) -> None:
+    def __init__(self, expert: int = 1, *, timeout: timedelta | None = None, device_type: str | None = None) -> None:
         self.rank, self.workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if expert < 1 or self.workers % expert:
             raise ConfigError(f"{self.workers} workers do not divide into expert groups of {expert}.")
         self.expert, self.replicas = expert, self.workers // expert
-        ranks = list(range(self.workers))
-        self.world_group: ProcessGroup | None = dist.group.WORLD if self.workers > 1 else None
-        # Never the world group itself: tokens would queue behind the gradients that travel there.
-        self.expert_group = _own_group([ranks[first : first + expert] for first in ranks[::expert]], timeout)
-        self.replica_group = _own_group([ranks[first::expert] for first in range(expert)], timeout)
+        self.mesh: DeviceMesh | None = None
+        if self.workers > 1:
+            ranks = torch.arange(self.workers, device="cpu").view(self.replicas, expert)
+            # `init_device_mesh` would reuse the world group, where tokens would queue behind the gradients.
+            groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
+            device_type = device_type or ("cuda" if "nccl" in dist.get_backend() else "cpu")
+            self.mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replica", "expert"))
+
+    @property
+    def world_group(self) -> ProcessGroup | None:
+        return dist.group.WORLD if self.mesh else None
+
+    @property
+    def expert_group(self) -> ProcessGroup | None:
+        return self.mesh.get_group("expert") if self.mesh and self.expert > 1 else None
+
+    @property
+    def replica_group(self) -> ProcessGroup | None:
+        return self.mesh.get_group("replica") if self.mesh and self.replicas > 1 else None
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over all workers, in place."""
         if self.world_group is not None:
             dist.all_reduce(tensor, group=self.world_group)
         return tensor
-
-
-def _own_group(partition: list[list[int]], timeout: timedelta | None) -> ProcessGroup | None:
-    return dist.new_subgroups_by_enumeration(partition, timeout=timeout)[0] if len(partition[0]) > 1 else None
 
 
 class ExpertShard(nn.Module):

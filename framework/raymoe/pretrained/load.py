@@ -4,9 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from raymoe.model.block import Block
-from raymoe.model.decoder import Decoder
-from raymoe.model.feed_forward import MoEBranch
+from raymoe.model.decoder import Block, Decoder, MoEBranch
 from raymoe.pretrained.adoption import adopt
 from raymoe.pretrained.names import Piece, block_pieces, outer_pieces
 from raymoe.pretrained.shards import Shards

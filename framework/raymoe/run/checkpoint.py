@@ -2,34 +2,56 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch import Tensor, nn
 
-from raymoe.config import ConfigError, TrainingError
-from raymoe.model.decoder import Decoder
-from raymoe.parallel.mesh import expert_parameters, local_part
+from raymoe.config import Config, ConfigError, TrainingError
+from raymoe.parallel.mesh import local_part
 from raymoe.run.io_group import IOGroup, in_background
 from raymoe.run.saved import SavedRun
-from raymoe.run.snapshot import Snapshot
 from raymoe.run.store import CheckpointInfo, CheckpointStore, best, to_keep
-from raymoe.run.tensor_names import stored_names
-from raymoe.run.tensors import Plan, read_tensors
+from raymoe.run.tensors import Plan, Snapshot, read_tensors
 from raymoe.storage import StoragePath, reason
-from raymoe.train.events import Notice, Report
-from raymoe.train.metrics import StepResult, is_sane, mean_losses
-from raymoe.train.trainer import Progress, Trainer
 
 T = TypeVar("T")
 GRACE_S = 2.0  # how long a worker that has failed lets a save go on, which may be waiting for a stalled peer
+
+
+@dataclasses.dataclass
+class Progress:
+    """With the tensors, all of a run's state: batches and random numbers follow from it."""
+
+    step: int = 0
+    updates: int = 0  # the steps that were not skipped
+    skipped_in_a_row: int = 0
+    position: int = 0  # how many rows of the training order have been read
+    stopped: bool = False  # by a callback, at this step
+    callbacks: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Saveable(Protocol):
+    """A trainer, as far as it matters here."""
+
+    config: Config
+    device: torch.device
+    progress: Progress
+
+    def tensors(self) -> dict[str, Tensor]: ...
+
+    def load(self, progress: Progress, read: Callable[[dict[str, Tensor], Collection[str]], None]) -> None: ...
+
+
+def is_sane(loss: float | None, vocab: int) -> bool:
+    """Weights that have blown up may still give a finite loss: a huge one, or a blind guess's if a norm overflows."""
+    guess = math.log(vocab)
+    return loss is not None and loss < 2 * guess and not math.isclose(loss, guess, rel_tol=1e-6)
 
 
 class Checkpoints:
@@ -37,7 +59,7 @@ class Checkpoints:
 
     def __init__(
         self,
-        trainer: Trainer,
+        trainer: Saveable,
         run_dir: StoragePath | Path,
         group: IOGroup | None = None,
         before_writing: Callable[[], None] = lambda: None,
@@ -47,7 +69,6 @@ class Checkpoints:
         self._trainer, self._store, self._before_writing = trainer, CheckpointStore(run_dir), before_writing
         self._group = group or IOGroup(trainer.config.cluster.timeout_s)
         self._may_write = may_write
-        self._names, self._buffers = stored_names(trainer.model), _persistent_buffers(trainer.model)
         self._labels: list[CheckpointInfo] = []
         self.healthy = 0  # as in a CheckpointInfo
         self._warnings: list[str] = []
@@ -81,11 +102,11 @@ class Checkpoints:
         """Those that have come up since the last call. Only the first worker has any."""
         return [self._warnings.pop(0) for _ in range(len(self._warnings))]
 
-    def judge(self, result: StepResult) -> None:
+    def judge(self, grad_norm: float, losses: Callable[[], list[float]]) -> None:
         """After each step. One that trains well vouches for the newest checkpoint, so an older one need not stay."""
-        if not self._labels or self._labels[-1].step == self.healthy or not 0 < result.grad_norm < math.inf:
+        if not self._labels or self._labels[-1].step == self.healthy or not 0 < grad_norm < math.inf:
             return
-        if not is_sane(mean_losses(result, self._trainer.layout)[0], self._trainer.config.model.vocab):
+        if not is_sane(losses()[0], self._trainer.config.model.vocab):
             return
         self.healthy = self._labels[-1].step
         surplus = self._keep([*self._labels[:-1], dataclasses.replace(self._labels[-1], healthy=self.healthy)])
@@ -112,29 +133,34 @@ class Checkpoints:
 
         return self._on_first_patiently(move)
 
-    def save(self, val_loss: float | None = None, *, scheduled: bool = True, final: bool = False) -> None:
-        """Saves if `scheduled`, or for the lowest loss so far. Training goes on once the tensors are copied."""
+    def save(self, val_loss: float | None = None, *, scheduled: bool = True, final: bool = False) -> StoragePath | None:
+        """Saves if `scheduled`, or for the lowest loss so far, and says where, once the tensors are copied."""
         config, progress = self._trainer.config, dataclasses.asdict(self._trainer.progress)
         measured = val_loss is not None and math.isfinite(val_loss)
         step, measures = progress["step"], (val_loss, config.eval.sequences) if measured else (None, None)
-        if step == config.train.steps and is_sane(val_loss, config.model.vocab):  # no step will follow to vouch for it
+        last = step == config.train.steps or progress["stopped"]
+        if last and is_sane(val_loss, config.model.vocab):  # no step will follow to vouch for it
             self.healthy = step
         label = CheckpointInfo(step, scheduled, *measures, self.healthy)
         labels = [*self._labels, label]
         if not scheduled and not (config.checkpoint.keep_best and best(labels) == label):
-            return
+            return None
         self.wait()
-        plan = self._plan = self._plan or Plan(self._state(), self._group)
-        surplus, tensors = self._keep(labels), self._tensors()
+        surplus, tensors = self._keep(labels), self._trainer.tensors()
+        # An optimizer may add to its state, at the same step on all workers.
+        if self._plan is None or self._plan.keys != tensors.keys():
+            self._plan, self._snapshot = Plan(tensors, self._group), Snapshot(self._trainer.device)
+        plan = self._plan
         parts = [local_part(tensors[name].detach()) for name in plan.names]
         if final or not config.checkpoint.background:
             self._write(plan, parts, label, progress, surplus)
         else:
             self._snapshot.take(parts)
             self._saving = in_background(lambda: self._write(plan, self._snapshot, label, progress, surplus))
+        return self._store.folder(step)
 
-    def load_newest(self, report: Report) -> None:
-        """Loads the newest whole checkpoint, if there is any, and sets aside those that it passed over."""
+    def load_newest(self) -> list[str]:
+        """Loads the newest whole checkpoint, if there is any. Sets aside those that it passed over, and says why."""
         store, group, damaged = self._store, self._group, {}
         share = slice(group.rank, None, group.world_size)
         for step in group.on_rank_zero(store.steps):
@@ -148,10 +174,9 @@ class Checkpoints:
                 raise TrainingError(
                     f"{damaged[max(damaged)]} No checkpoint is whole. To start again, use another run.dir."
                 )
-        for fault in damaged.values():
-            report(Notice(f"{fault} Going on from step {self._trainer.progress.step}."))
         self._labels = self._on_first_patiently(self._tidy)
         self.healthy = group.on_rank_zero(self._newest_healthy)
+        return [f"{fault} Going on from step {self._trainer.progress.step}." for fault in damaged.values()]
 
     def _newest_healthy(self) -> int:
         steps = [label.step for label in self._labels]
@@ -170,10 +195,13 @@ class Checkpoints:
         return group.all_gather(group.agree_patiently(lambda: action() if group.rank == 0 else None))[0]  # type: ignore[return-value]
 
     def _load(self, step: int) -> None:
+        def read(tensors: dict[str, Tensor], optional: Collection[str]) -> None:
+            stored = read_tensors(self._store.folder(step), tensors, optional, self._group.alive)
+            if lost := {name.partition(".")[0] for name in stored} - {name.partition(".")[0] for name in tensors}:
+                raise ValueError(f"the optimizer does not make its `{min(lost)}` at its first step")
+
         try:
-            optional = [f"model.{self._names[name]}" for name in self._buffers]  # a fork may add one
-            read_tensors(self._store.folder(step), self._state(), optional, self._group.alive)
-            self._trainer.progress = Progress(**self._store.manifest(step)["progress"])
+            self._trainer.load(Progress(**self._store.manifest(step)["progress"]), read)
         except (OSError, ValueError) as error:
             raise TrainingError(f"Could not load {self._store.folder(step)}: {reason(error)}.") from error
 
@@ -214,7 +242,7 @@ class Checkpoints:
         return True
 
     def _write(
-        self, plan: Plan, parts: Iterable[Tensor], label: CheckpointInfo, progress: dict[str, int], surplus: list[int]
+        self, plan: Plan, parts: Iterable[Tensor], label: CheckpointInfo, progress: dict[str, Any], surplus: list[int]
     ) -> None:
         store, group, folder = self._store, self._group, self._store.folder(label.step)
 
@@ -238,43 +266,26 @@ class Checkpoints:
                 " Check that there is room, and that every worker can write there."
             ) from error
 
-    def _tensors(self) -> dict[str, Tensor]:
-        optimizer = self._trainer.optimizer
-        kinds = {"model": optimizer.parameters, "adam1": optimizer.first, "adam2": optimizer.second}
-        kinds["model"] = kinds["model"] | {name: self._trainer.model.get_buffer(name) for name in self._buffers}
-        return {f"{kind}.{self._names[name]}": each for kind, named in kinds.items() for name, each in named.items()}
 
-    def _state(self) -> dict[str, Tensor]:
-        """Views of the live tensors, with each stack of experts as part of the stack of all experts."""
-        trainer, layout = self._trainer, self._trainer.layout
-        sharded, state = expert_parameters(trainer.model, layout), {}
-        experts = {self._names[name] for name, each in trainer.optimizer.parameters.items() if each in sharded}
-        if experts:
-            ranks = torch.arange(layout.workers).view(layout.replicas, layout.expert)
-            mesh = DeviceMesh(trainer.device.type, ranks, _init_backend=False)  # it only says who holds what
-        for name, tensor in self._tensors().items():
-            tensor = tensor.detach()
-            if name.partition(".")[2] in experts:
-                across_replicas = Shard(1) if isinstance(tensor, DTensor) else Replicate()
-                tensor = DTensor.from_local(local_part(tensor), mesh, [across_replicas, Shard(0)], run_check=False)
-            state[name] = tensor
-        return state
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Views of the parameters and the persistent buffers, each once. Those that are sharded are DTensors.
+
+    The names are a stored format, so a module of ours that moves needs a step in migrations.py.
+    """
+    state = model.state_dict()
+    named = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    if others := state.keys() - named.keys():
+        raise ConfigError(f"The model's state_dict() has {min(others)}, but only parameters and buffers can be saved.")
+    return {name: state[name] for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in state}
 
 
-def load_weights(model: Decoder, saved: SavedRun, step: int) -> None:
+def load_weights(model: nn.Module, saved: SavedRun, step: int) -> None:
     """Fills a whole model, in one process, from a checkpoint of any layout."""
-    store, names = CheckpointStore(saved.dir), stored_names(model)
+    store = CheckpointStore(saved.dir)
     if fault := store.damage(step):
         others = ", ".join(str(label.step) for label in store.infos() if label.step != step) or "none"
         raise ConfigError(f"{store.folder(step)} is damaged: {fault}. Other steps: {others}.")
-    tensors = dict(model.named_parameters()) | {name: model.get_buffer(name) for name in _persistent_buffers(model)}
     try:
-        read_tensors(store.folder(step), {f"model.{names[name]}": each.detach() for name, each in tensors.items()})
+        read_tensors(store.folder(step), {f"model.{name}": each for name, each in model_tensors(model).items()})
     except (OSError, ValueError) as error:
         raise ConfigError(f"Could not load {store.folder(step)}: {reason(error)}.") from error
-
-
-def _persistent_buffers(model: Decoder) -> list[str]:
-    """They are equal on all workers."""
-    persistent = model.state_dict(keep_vars=True)
-    return [name for name, _ in model.named_buffers() if name in persistent]

@@ -4,6 +4,7 @@ This happens on the driver, before any worker starts, and needs no torch. The wo
 """
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,7 +80,7 @@ def open_run(config: Config, tokenize: Tokenize | None = None) -> Iterator[Run]:
 
 def check_finished(saved: SavedRun, step: int, config: Config) -> None:
     """A run that has no step left to take would show its old results under the new keys."""
-    if step >= config.train.steps and (changed := changed_results(saved.config_at(step), config)):
+    if saved.is_over(step, config) and (changed := changed_results(saved.config_at(step), config)):
         raise ConfigError(
             f"run.dir={saved.dir} has already reached step {step}, so its results would not show this command's change"
             f" of {', '.join(changed.values())}. To train from the start, use another run.dir. To go on from its"
@@ -102,10 +103,11 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     if saved is None:
         _check_unused(folder, config)
     infos, notices = store.infos(), []
+    is_last = functools.partial(saved.is_over, config=config) if saved else lambda step: False
     # Workers check a checkpoint before they load it. None starts for a finished run, so its last one is checked here.
-    usable = (each.step for each in reversed(infos) if each.step < config.train.steps or not store.damage(each.step))
+    usable = (each.step for each in reversed(infos) if not (is_last(each.step) and store.damage(each.step)))
     reached = next(usable, 0)
-    finished = reached >= config.train.steps
+    finished = is_last(reached)
     in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
     inherited = [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
 

@@ -34,7 +34,7 @@ class ForkPoint:
             for name in manifest["files"]:
                 (source.folder(self.step) / name).copy_to(store.folder(self.step) / name)
             write_stored(index := store.folder(self.step) / INDEX, "index", read_index(index))
-            progress = manifest["progress"] | {"skipped_in_a_row": 0}
+            progress = manifest["progress"] | {"skipped_in_a_row": 0, "stopped": False, "callbacks": {}}
             if not corpus.trained_on & self.parent.corpus_handle().trained_on:
                 progress["position"] = 0  # so that it meets each new row once first
             store.commit(CheckpointInfo(self.step), progress, manifest["files"] | {INDEX: checksum(index)})

@@ -61,7 +61,17 @@ class SavedRun:
 
     @property
     def finished(self) -> bool:
-        return self.reached >= self.config.train.steps
+        return self.is_over(self.reached, self.config)
+
+    def is_over(self, step: int, config: Config) -> bool:
+        """Whether `config` has no step to take after that checkpoint. Other callbacks or steps lift a stop."""
+        if step >= config.train.steps:
+            return True
+        if not (step and config.train.callbacks):
+            return False
+        then = self.config_at(step).train
+        unchanged = (then.steps, then.callbacks) == (config.train.steps, config.train.callbacks)
+        return unchanged and CheckpointStore(self.dir).manifest(step)["progress"]["stopped"]
 
     def step(self, which: str | int = "last") -> int:
         """The step of a committed checkpoint: `last`, `best` or a number."""

@@ -8,7 +8,7 @@ import dataclasses
 import io
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import torch
@@ -49,6 +49,7 @@ class Plan:
             self._plans, self._metadata = planner.create_global_plan(self._plans)
         self.names: list[str] = group.scatter([[item.index.fqn for item in plan.items] for plan in self._plans])
         self._file, self._alive = f"__{group.rank}_0.distcp", group.alive
+        self.keys = set(state)
         self._indexed: list[list[int]] = []
         self._indexes: dict[str, bytes] = {}
 
@@ -94,6 +95,28 @@ class Plan:
         }
 
 
+class Snapshot:
+    """A copy in host memory, which a thread can write while training goes on. Its memory is used again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._arrival = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        self._copies: list[Tensor] = []
+
+    def take(self, tensors: list[Tensor]) -> None:
+        """From a GPU, this only queues the copies: on the training's stream, so ahead of the next update."""
+        pinned = self._arrival is not None
+        self._copies = self._copies or [torch.empty(t.shape, dtype=t.dtype, pin_memory=pinned) for t in tensors]
+        for copy, tensor in zip(self._copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        if self._arrival is not None:
+            self._arrival.record()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return iter(self._copies)
+
+
 class _SummingStream:
     """Checksums what passes. It keeps a failure for later, since `torch.save` would replace it with one of its own."""
 
@@ -121,8 +144,11 @@ def read_tensors(
     state: Mapping[str, Tensor],
     optional: Iterable[str] = (),
     alive: Callable[[], object] = lambda: None,
-) -> None:
-    """Fills this worker's parts of `state`, from any layout. Raises ValueError if the files do not describe them."""
+) -> list[str]:
+    """Fills this worker's parts of `state`, from any layout, and returns the names of all the stored tensors.
+
+    Raises ValueError if the files do not describe those parts.
+    """
     try:
         index = read_index(folder / INDEX)["tensors"]
         absent = set(optional) - index.keys()
@@ -147,6 +173,7 @@ def read_tensors(
                     alive()
     except (pickle.UnpicklingError, RuntimeError, KeyError, TypeError) as error:
         raise ValueError(str(error)) from error
+    return list(index)
 
 
 def _described(tensor: dict[str, Any]) -> TensorStorageMetadata:

@@ -84,6 +84,11 @@ def _fit(real: Tensor, wanted: Tensor, parts: list[Tensor]) -> list[float] | Non
 
 
 def _off_the_slope(config: Config) -> str:
+    if config.model.custom or config.train.loss:
+        return (
+            "The reference uses your own backward, so look in your model or loss: it may detach a tensor, have a wrong"
+            " backward, cast down from fp64, or have a kink or a discrete choice outside a Decision module."
+        )
     if config.model.moe_layers and config.model.moe.router:
         return (
             "The reference uses your router's own backward, so look there: `logits` may detach a tensor, have a wrong"
@@ -101,6 +106,8 @@ def likely_causes(findings: Findings, config: Config, cures: list[str], last_wro
     causes = []
     if wrong_losses:
         causes.append(f"The fault is in forward: the reference has another {' and '.join(wrong_losses)}.")
+        if config.model.custom or config.train.loss:
+            causes.append("It cuts the batch in another way: each row must stand alone, and a loss must return a sum.")
     elif not all(group.reference.agrees for group in checked):
         causes.append(f"The fault is in backward, since the losses are right. Nearest to them, {last_wrong} is off.")
     elif not all(group.differences.agrees for group in checked):

@@ -1,5 +1,6 @@
 """Compares the gradients that training uses with finite differences and with the single-process reference."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from raymoe.testing.diagnosis import SUSPECTS, likely_causes, symptom
 from raymoe.testing.findings import DELTA, TRUNCATION, Comparison, Findings, Group, resolution
 from raymoe.testing.shrink import shrink
 from raymoe.testing.trial import Trial, made_up_corpus
+from raymoe.train.parallelize import check_model_keys
 
 DIRECTIONS = 2
 AMPLIFICATION = 256  # of the stream's rounding, on its way into a gradient
@@ -32,13 +34,14 @@ GROUPS = {
 
 def check_gradients(config: Config, device: torch.device | str = "cpu") -> Findings:
     """Checks the shrunken config. With several workers, each calls this in the default process group."""
+    check_model_keys(config)
     config, device = shrink(config), torch.device(device)
     with tempfile.TemporaryDirectory(prefix="raymoe-gradcheck-") as folder:
         corpus = made_up_corpus(config, Path(folder))
         trial = Trial(config, corpus, device)
         versus = AgainstReference(trial)
         # The reference has no dropout or noise, so only finite differences see the gradient with them.
-        gradient = trial.real(randomness=True)[1] if config.model.is_random else versus.gradient
+        gradient = trial.real(randomness=True)[1] if config.model.is_random or config.targets() else versus.gradient
         groups = [_check_group(name, mask, gradient, trial, versus) for name, mask in versus.masks.items()]
         findings = Findings(trial.coverage, versus.losses, groups)
         if findings.failed:
@@ -62,7 +65,8 @@ class AgainstReference:
         }
         self._errors = (self.gradient - self.wanted).abs() + self.spread
         self.masks: dict[str, Tensor] = {}
-        for name in self._named(self.wanted):
+        self._trained = [name for name, each in trial.trainer.model.named_parameters() if each.requires_grad]
+        for name in self._trained:
             mask = self.masks.setdefault(_group_of(name), torch.zeros_like(self.wanted, dtype=torch.bool))
             self._named(mask)[name].fill_(True)
 
@@ -75,13 +79,17 @@ class AgainstReference:
     def last_wrong_parameter(self) -> str | None:
         """The one nearest to the loss. Backward carries a fault from there to those before it."""
         for name, errors in reversed(self._named(self._errors).items()):
-            if not errors.norm() <= self._tolerance * self.wanted[self.masks[_group_of(name)]].norm():
+            if (
+                name in self._trained
+                and not errors.norm() <= self._tolerance * self.wanted[self.masks[_group_of(name)]].norm()
+            ):
                 return name
         return None
 
 
 def _group_of(parameter: str) -> str:
-    return next((group for part, group in GROUPS.items() if part in parameter), parameter)
+    module = re.sub(r"^blocks\.\d+\.", "", parameter).rpartition(".")[0]
+    return next((group for part, group in GROUPS.items() if part in parameter), module or parameter)
 
 
 def _check_group(name: str, mask: Tensor, gradient: Tensor, trial: Trial, versus: AgainstReference) -> Group:

@@ -18,7 +18,7 @@ def shrink(config: Config) -> Config:
         "model.moe.hidden": math.lcm(12, parts),
         "model.dense_hidden": model.dense_hidden and 20,
         "model.seq_len": 14,
-        "model.vocab": 256,
+        "model.vocab": max(model.vocab, 256) if config.train.loss else 256,  # it may have a teacher of that size
         "model.init_from": None,  # its weights have other shapes
         "data.tokenizer": config.data.tokenizer and "bytes",
         **_layers(model),
@@ -32,6 +32,8 @@ def shrink(config: Config) -> Config:
         "train.micro_batch": config.train.micro_batch and micro_batch,
         "train.precision": "fp64",
         "train.compile": False,
+        "train.callbacks": None,
+        "optim.custom": None,
     }
     return Config.from_flat(config.flat() | small)
 

@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,14 +12,18 @@ from torch import Tensor, nn
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.seeds import derive_seed
-from raymoe.data import Corpus, prepare_corpus
-from raymoe.moe.layer import MoE
-from raymoe.moe.own_router import build_router, named_router
+from raymoe.data import Batch, Corpus, prepare_corpus
+from raymoe.model.decoder import Decoder
+from raymoe.model.interface import moe_layers
+from raymoe.moe.router import build_router, named_router
 from raymoe.parallel.mesh import Layout
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.findings import DELTA, Coverage, has_pairs
 from raymoe.testing.reference import reference_losses
 from raymoe.testing.whole import WholeModel
+from raymoe.train.loss import MicroBatch, forward
+from raymoe.train.metrics import mean_losses
+from raymoe.train.parallelize import build_model
 from raymoe.train.trainer import Trainer
 
 STEPS_TRIED = 200
@@ -62,13 +67,11 @@ class Trial:
 
     def real(self, *, randomness: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The task and auxiliary losses, the gradient and its copies' spread, from the code that trains."""
-        self.trainer.model.train(randomness).zero_grad()
-        for module in self.trainer.model.modules():
-            if isinstance(module, MoE):  # it truncates as in training, while its router draws no noise
-                module.training = True
+        _set_mode(self.trainer.model, randomness).zero_grad()
         result = self.trainer.gradients(self._batches, self.coverage.step)
         self.trainer.model.train()
-        return self.layout.sum(torch.stack(result.losses).sum(0)) / self._divisors, *self.whole.gradients()
+        _, aux_loss, loss = mean_losses(result, self.layout)
+        return self._weights.new_tensor([loss, aux_loss]), *self.whole.gradients()
 
     def slope(self, direction: Tensor) -> float:
         """The loss's derivative along `direction`, by the central difference of fourth order."""
@@ -85,22 +88,48 @@ class Trial:
         """The task and auxiliary losses [2] and their gradients [2, parameters], computed by the first worker alone."""
         results = torch.zeros(2, 1 + len(self._weights), dtype=torch.float64)
         if self.layout.rank == 0:
-            config, rows, size = self.config, self.trainer.train_rows, self.config.train.global_batch
-            batch = rows.take(rows.order(config.seed, (self.coverage.step - 1) * size, size))
-            inputs, targets, padding = map(torch.from_numpy, (batch.inputs, batch.targets, batch.padding))
-            weights, skipped = self._weights.cpu().clone().requires_grad_(), self.coverage.skipped_layers
-            documents, unscored = (
-                None if mark is None else torch.from_numpy(mark) for mark in (batch.documents, batch.unscored)
-            )
-            buffers = {name: buffer.cpu() for name, buffer in self.trainer.model.named_buffers()}
-            named, own = self.whole.named(weights) | buffers, self._own_router()
-            losses = reference_losses(named, config.model, inputs, targets, padding, skipped, documents, unscored, own)
+            rows, size = self.trainer.train_rows, self.config.train.global_batch
+            order = rows.order(self.config.seed, (self.coverage.step - 1) * size, size)
+            own = self.config.model.custom or self.config.train.loss
+            # Cut in another way than in training, so that a loss which does not add up over rows shows.
+            batches = [
+                rows.take(part) for part in order.reshape(-1, 1 if own and self.config.micro_batch > 1 else size)
+            ]
+            losses, weights = self._unsharded(batches) if own else self._plain(*batches)
             for row, loss in zip(results, losses, strict=True):
                 row[0] = loss.detach()
                 if loss.requires_grad:  # a dense model has no auxiliary loss
-                    (row[1:],) = torch.autograd.grad(loss, weights, retain_graph=True)
+                    grads = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+                    row[1:] = torch.cat([grad.flatten() for grad in grads])
         results = self.layout.sum(results.to(self._weights.device))
         return results[:, 0], results[:, 1:]
+
+    def _plain(self, batch: Batch) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The two losses of the reference model, and its weights."""
+        arrays = batch.inputs, batch.targets, batch.padding, batch.documents, batch.unscored
+        inputs, targets, padding, *marks = (None if array is None else torch.from_numpy(array) for array in arrays)
+        weights, skipped = self._weights.cpu().clone().requires_grad_(), self.coverage.skipped_layers
+        named = self.whole.named(weights) | {name: each.cpu() for name, each in self.trainer.model.named_buffers()}
+        losses = reference_losses(
+            named, self.config.model, inputs, targets, padding, skipped, *marks, self._own_router()
+        )  # type: ignore[arg-type, call-arg]
+        return losses, [weights]
+
+    def _unsharded(self, batches: list[Batch]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The same for the user's own model or loss, which has no reference but itself, whole and stored."""
+        trainer = self.trainer
+        config = self.config.with_keys(
+            {"model.memory": "store", "model.recompute": "both", "model.keep_delivered": False}
+        )
+        model = _set_mode(build_model(config, None, trainer.device, torch.float64), False).requires_grad_()
+        values = self.whole.named(self._weights) | dict(trainer.model.named_buffers())
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            tensor.detach().copy_(values[name].view_as(tensor))
+        parts = [MicroBatch.of(batch, trainer.device) for batch in batches]
+        sums = [forward(model, trainer.loss, part, "fp64", self.coverage.step) for part in parts]
+        loss = torch.stack([each.loss for each in sums]).sum() / sum(float(trainer.loss.count(part)) for part in parts)
+        aux_loss = torch.stack([each.aux_loss for each in sums]).sum() / sum(part.tokens for part in parts)
+        return (loss, aux_loss), list(model.parameters())
 
     def _own_router(self) -> nn.Module | None:
         model = self.config.model
@@ -119,17 +148,18 @@ class Trial:
     def _choose_step(self) -> None:
         """Settles on the first step in which each option that is on really does something."""
         model = self.trainer.model
+        layers = range(self.config.model.layers if isinstance(model, Decoder) else 0)
         for step in range(1, STEPS_TRIED + 1):
-            skipped = tuple(layer for layer in range(self.config.model.layers) if not model.runs(layer, step))
-            if self.config.model.layer_drop and (len(skipped) != 1 or self._only_dense_block(skipped[0])):
+            skipped = tuple(layer for layer in layers if not model.runs(layer, step))  # type: ignore[operator]
+            if layers and self.config.model.layer_drop and (len(skipped) != 1 or self._only_dense_block(skipped[0])):
                 continue
             self._batches = self.trainer.micro_batches(step)
-            tokens, scored = self.layout.sum(self._weights.new_tensor([b.counts for b in self._batches]).sum(0))
-            self._divisors = torch.stack([scored, tokens]).clamp(min=1)  # of the task loss, and of the auxiliary
+            self._on_device = [MicroBatch.of(batch, self.trainer.device) for batch in self._batches]
+            self._divisors = self.trainer.count(self._on_device)
             with recording(model) as self._choices:
                 counts = self._forward(step)[1]
             self.coverage = Coverage(step, skipped, *self.layout.sum(counts).tolist())
-            if scored and self.coverage.exercises(self.config):
+            if self._divisors.count and self.coverage.exercises(self.config):
                 return
         raise ConfigError(f"None of {STEPS_TRIED} steps exercises every option that is on. Try another seed.")
 
@@ -141,13 +171,21 @@ class Trial:
         """This worker's part of the loss, and its counts for `Coverage`."""
         self.trainer.seed_randomness(step)
         total, counts = self._weights.new_zeros(()), torch.zeros(6, dtype=torch.int64)
-        for batch in self._batches:
-            output = self.trainer.forward(batch, step)
-            assert output.loss is not None
-            total += output.loss / self._divisors[0] + output.aux_loss / self._divisors[1]
-            (tokens, scored), layers = batch.counts, output.stats.values()
-            routed, dropped = sum(stats.tokens for stats in layers), sum(stats.dropped for stats in layers)
-            counts += torch.tensor(
-                [tokens, batch.padding.size - tokens, tokens - scored, routed, len(layers) * tokens - routed, dropped]
+        unused = getattr(self.trainer.model, "unused_parameters", lambda step: ())(step)
+        layers = sum(layer.experts.w_in not in unused for layer in moe_layers(self.trainer.model))
+        for batch in self._on_device:
+            sums, tokens = self.trainer.forward(batch, step), batch.tokens
+            total += sum(self._divisors.means(sums))
+            routed, dropped = (sum(getattr(each, name) for _, each in sums.stats) for name in ("tokens", "dropped"))
+            pads, gated_out = (
+                batch.inputs.numel() - tokens,
+                layers * tokens - routed if self.config.model.depth.skip else 0,
             )
+            counts += torch.tensor([tokens, pads, tokens - batch.scored_tokens, routed, gated_out, dropped])
         return total, counts.to(total.device)
+
+
+def _set_mode(model: nn.Module, randomness: bool) -> nn.Module:
+    for layer in moe_layers(model.train(randomness)):  # it truncates as in training, while its router draws no noise
+        layer.training = True
+    return model

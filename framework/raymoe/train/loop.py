@@ -1,6 +1,7 @@
 """The loop that every worker runs, whoever started it."""
 
 import dataclasses
+import functools
 import math
 import tempfile
 import time
@@ -13,17 +14,20 @@ import torch
 from raymoe.config import TrainingError
 from raymoe.config.sizes import sizes
 from raymoe.ops import library
-from raymoe.run.checkpoint import Checkpoints
+from raymoe.run.checkpoint import Checkpoints, is_sane
 from raymoe.run.folder import Run, rewind_keys
 from raymoe.run.history import History, open_history
 from raymoe.run.io_group import IOGroup
 from raymoe.run.lock import RunLock
+from raymoe.run.saved import read_run
 from raymoe.run.store import CheckpointStore
 from raymoe.run.worker_data import open_data
 from raymoe.storage import StoragePath, reason
+from raymoe.train.callbacks import Callbacks
 from raymoe.train.events import Logged, Notice, Report, Started
 from raymoe.train.machine import peak_flops, tune_allocator
-from raymoe.train.metrics import Speed, is_sane, step_metrics
+from raymoe.train.metrics import Speed, count_parameters, mean_losses, step_metrics
+from raymoe.train.parallelize import check_model_keys
 from raymoe.train.trainer import Diverged, Trainer
 
 
@@ -56,7 +60,8 @@ def _attempt(
     checkpoints = Checkpoints(trainer, run.dir, group, history.sync if history else lambda: None, run.lock.check)
     try:
         with checkpoints:
-            checkpoints.load_newest(report)
+            for text in checkpoints.load_newest():
+                report(Notice(text))
             _warn(checkpoints, report)
             loaded = dataclasses.replace(trainer.progress)
             group.on_rank_zero(lambda: rewind_keys(run, loaded.step))
@@ -81,10 +86,12 @@ def _steps(
     report: Report,
     stop: Callable[[], bool],
 ) -> dict[str, Any]:
-    config, layout, step, stopping = run.config, trainer.layout, trainer.progress.step, False
+    config, layout, progress, callbacks = run.config, trainer.layout, trainer.progress, Callbacks(trainer)
+    step = progress.step
+    final = step >= config.train.steps or (progress.stopped and read_run(run.dir).is_over(step, config))
     record = history.rewind(step) if history else {}
     speed = _start(run, trainer, report)
-    while step < config.train.steps and not stopping:
+    while not final:
         step += 1
         trainer.meter.take()  # drops what validation sent
         start = time.perf_counter()
@@ -94,23 +101,35 @@ def _steps(
         if unsaved:
             checkpoints.wait()  # raises, on all workers at the same step
         speed.add(result.tokens, time.perf_counter() - start)
-        checkpoints.judge(result)
+        checkpoints.judge(result.grad_norm, functools.partial(mean_losses, result, layout))
         _warn(checkpoints, report)
-        if skipped := trainer.progress.skipped_in_a_row:
+        if skipped := progress.skipped_in_a_row:
             report(Notice(f"Step {step} had a gradient that is not finite, so its update was skipped."))
 
-        last = step == config.train.steps
-        val_loss = trainer.validate() if last or step % config.eval.every == 0 else None
-        if val_loss is not None or step % config.train.log_every == 0:
-            record = _record(step, step_metrics(result, config.model, layout) | speed.take(), val_loss)
+        metrics = step_metrics(result, config, layout) if callbacks.want("on_step") else {}
+        callbacks.notify("on_step", metrics)
+        validating = step == config.train.steps or callbacks.state.stopping or step % config.eval.every == 0
+        val_loss = trainer.validate() if validating else None
+        if validating or step % config.train.log_every == 0:
+            metrics = (metrics or step_metrics(result, config, layout)) | speed.take()
+            if val_loss is not None:
+                metrics["val_loss"] = val_loss
+                callbacks.notify("on_validation", metrics)
+            record = _record(step, metrics | callbacks.take_logged())
             if history:
                 history.append(record)
             report(Logged(record))
+        progress.stopped = callbacks.state.stopping and step < config.train.steps
+        last = progress.stopped or step == config.train.steps
         if last and skipped and not is_sane(val_loss, config.model.vocab):
             raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
         final = last or stopping > 0
         if final or skipped < 2:  # a streak would push healthy checkpoints out, with the same weights each time
-            checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
+            callbacks.keep_states()
+            folder = checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
+            if folder and callbacks.want("on_save"):
+                checkpoints.wait()
+                callbacks.notify("on_save", metrics, str(folder))
     return record
 
 
@@ -137,6 +156,7 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
     resuming = group.on_rank_zero(
         lambda: any(map(CheckpointStore(run.dir).is_committed, CheckpointStore(run.dir).steps()))
     )
+    check_model_keys(config)
     trainer = Trainer(config, corpus, device, pretrained=not resuming)
 
     def after_forward(*_: object) -> None:
@@ -147,18 +167,18 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
 
 
 def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
-    size, device = sizes(run.config.model), trainer.device
+    (total, active, in_matmuls), device = count_parameters(trainer.model), trainer.device
+    flops_per_token = 6 * in_matmuls if run.config.model.custom else sizes(run.config.model).flops_per_token
     for text in [*run.notices, *([f"This command changes {', '.join(run.changes)}."] if run.changes else [])]:
         report(Notice(text))
     peak = (run.config.train.peak_tflops or 0) * 1e12 or peak_flops(device, trainer.precision)
-    speed = Speed(trainer.meter, trainer.layout, device, size.flops_per_token, peak)
+    speed = Speed(trainer.meter, trainer.layout, device, flops_per_token, peak)
     layout = trainer.layout.workers, trainer.layout.expert
-    report(Started(trainer.progress.step, size.total, size.active, device.type, trainer.precision, *layout))
+    report(Started(trainer.progress.step, total, active, device.type, trainer.precision, *layout))
     return speed
 
 
-def _record(step: int, metrics: dict[str, float], val_loss: float | None) -> dict[str, Any]:
-    metrics = metrics if val_loss is None else metrics | {"val_loss": val_loss}
+def _record(step: int, metrics: dict[str, float]) -> dict[str, Any]:
     return {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 

@@ -1,71 +1,114 @@
 """Turns what each worker saw into one record of metrics.jsonl."""
 
-import math
+import re
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from raymoe.config import ModelConfig
-from raymoe.model.decoder import Output
-from raymoe.moe.layer import MoEStats
+from raymoe.config import Config, ConfigError
+from raymoe.model.interface import moe_layers
+from raymoe.moe.layer import MoE, MoEStats
 from raymoe.parallel.mesh import Layout
 from raymoe.parallel.meter import Meter
+from raymoe.train.loss import Sums
+
+_OURS = r"step|loss|aux_loss|val_loss|objective|grad_norm|lr|tokens_per_s|step_s|mfu|(layer\d+|worker\d+|traffic)/.*"
 
 
 @dataclass
 class StepResult:
     """One step on one worker. Nothing here is reduced or read from a GPU unless the step is logged."""
 
-    tokens: int  # real ones, in the global batch
-    scored: int  # those of them whose target counts in the loss
+    positions: int  # these four are of the global batch
+    tokens: int  # the positions that are not pads
+    scored: int  # the tokens whose target is learned
+    count: float  # what the loss counts
     grad_norm: float = 0.0
     lr: float = 0.0
-    losses: list[Tensor] = field(default_factory=list)  # [cross-entropy, auxiliary] sums, for each micro-batch
-    stats: list[dict[int, MoEStats]] = field(default_factory=list)
+    layers: dict[MoE, int] = field(default_factory=dict)  # those that the step did not drop, with their numbers
+    losses: list[Tensor] = field(default_factory=list)  # [cross-entropy, auxiliary, loss] sums, for each micro-batch
+    extras: list[tuple[str, Tensor]] = field(default_factory=list)
+    stats: list[tuple[MoE, MoEStats]] = field(default_factory=list)
 
-    def add(self, output: Output) -> None:
-        assert output.loss is not None
-        self.losses.append(torch.stack([output.loss.detach(), output.aux_loss.detach()]))
-        self.stats.append(output.stats)
+    def means(self, sums: Sums) -> tuple[Tensor, Tensor]:
+        """A micro-batch's part of the loss and of the auxiliary loss."""
+        return sums.loss / (self.count or 1), sums.aux_loss / (self.tokens or 1)
+
+    def add(self, sums: Sums) -> None:
+        self.losses.append(torch.stack([each.detach() for each in (sums.cross_entropy, sums.aux_loss, sums.loss)]))
+        self.extras += [(name, torch.as_tensor(value).detach()) for name, value in sums.extras.items()]
+        self.stats += sums.stats
 
 
 def mean_losses(result: StepResult, layout: Layout) -> list[float]:
-    """The cross-entropy and the auxiliary loss of the global batch. Every worker calls this."""
-    losses = layout.sum(torch.stack(result.losses).double().sum(0))
-    return (losses / losses.new_tensor([result.scored, result.tokens]).clamp(min=1)).tolist()
+    """The cross-entropy, the auxiliary loss and the loss of the global batch. Every worker calls this."""
+    losses = layout.sum(torch.stack(result.losses).double().sum(0)).tolist()
+    return [
+        loss / (count or 1) for loss, count in zip(losses, (result.scored, result.tokens, result.count), strict=True)
+    ]
 
 
-def is_sane(loss: float | None, vocab: int) -> bool:
-    """Weights that have blown up may still give a finite loss: a huge one, or a blind guess's if a norm overflows."""
-    guess = math.log(vocab)
-    return loss is not None and loss < 2 * guess and not math.isclose(loss, guess, rel_tol=1e-6)
+def user_metric(name: object, value: Any) -> float:
+    if not isinstance(name, str) or re.fullmatch(_OURS, name):
+        raise ConfigError(f"A loss or a callback logs {name!r}, which is not text or is one of raymoe's own metrics.")
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"A loss or a callback logs {name}, which must be one number.") from None
 
 
-def step_metrics(result: StepResult, model: ModelConfig, layout: Layout) -> dict[str, float]:
+def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str, float]:
     """The losses, and each MoE layer's routing, over the global batch. Every worker calls this."""
-    loss, aux_loss = mean_losses(result, layout)
+    loss, aux_loss, objective = mean_losses(result, layout)
     metrics = {"loss": loss, "aux_loss": aux_loss, "grad_norm": result.grad_norm, "lr": result.lr}
-    layers = list(result.stats[0])
-    counts = result.losses[0].new_zeros(len(layers), 4 + model.moe.experts, dtype=torch.float64)
-    for by_layer in result.stats:
-        for row, stats in zip(counts, by_layer.values(), strict=True):
-            row[:3] += row.new_tensor([stats.positions, stats.tokens, stats.dropped])
-            row[3] += stats.entropy
-            row[4:] += stats.load
-    for layer, (positions, routed, dropped, entropy, *load) in zip(layers, layout.sum(counts).tolist(), strict=True):
+    if config.train.loss:
+        metrics |= {"objective": objective} | _extras(result, layout)
+    sizes = [3 + layer.router.config.experts for layer in result.layers]
+    counts = result.losses[0].new_zeros(sum(sizes), dtype=torch.float64)
+    rows = dict(zip(result.layers, counts.split(sizes), strict=True))
+    for layer, stats in result.stats:
+        rows[layer][:2] += counts.new_tensor([stats.tokens, stats.dropped])
+        rows[layer][2] += stats.entropy
+        rows[layer][3:] += stats.load
+    for at, row in zip(result.layers.values(), layout.sum(counts).cpu().split(sizes), strict=True):
+        routed, dropped, entropy, *load = row.tolist()
         requests = max(sum(load), 1)
         metrics |= {
-            f"layer{layer}/pad_share": 1 - result.tokens / positions,
-            f"layer{layer}/drop_rate": dropped / requests,
-            f"layer{layer}/router_entropy": entropy / max(routed, 1),
-            f"layer{layer}/max_load": max(load) * len(load) / requests,
-            f"layer{layer}/dead_experts": load.count(0),
-            **{f"layer{layer}/load/expert{expert}": taken / requests for expert, taken in enumerate(load)},
+            f"layer{at}/pad_share": 1 - result.tokens / result.positions,
+            f"layer{at}/drop_rate": dropped / requests,
+            f"layer{at}/router_entropy": entropy / max(routed, 1),
+            f"layer{at}/max_load": max(load) * len(load) / requests,
+            f"layer{at}/dead_experts": load.count(0),
+            **{f"layer{at}/load/expert{expert}": taken / requests for expert, taken in enumerate(load)},
         }
-        if model.depth.skip:
-            metrics[f"layer{layer}/skip_share"] = (result.tokens - routed) / max(result.tokens, 1)
+        if config.model.depth.skip:
+            metrics[f"layer{at}/skip_share"] = (result.tokens - routed) / max(result.tokens, 1)
     return metrics
+
+
+def _extras(result: StepResult, layout: Layout) -> dict[str, float]:
+    """As objects, since a loss need not return the same names on every worker."""
+    everyone = [[(name, user_metric(name, value)) for name, value in result.extras]] * layout.workers
+    if layout.world_group:
+        dist.all_gather_object(everyone, everyone[0], layout.world_group)
+    totals: dict[str, float] = {}
+    for name, value in (pair for pairs in everyone for pair in pairs):
+        totals[name] = totals.get(name, 0.0) + value / (result.count or 1)
+    return totals
+
+
+def count_parameters(model: nn.Module) -> tuple[int, int, int]:
+    """Of all workers' parts: the parameters, those that one token uses, and those of them that are in matmuls."""
+    total = active = sum(each.numel() for each in model.parameters())
+    for layer in moe_layers(model):
+        config, held = layer.router.config, sum(each.numel() for each in layer.experts.parameters())
+        one = held // len(layer.experts.ids)
+        total, active = total - held + config.experts * one, active - held + config.top_k * one
+    looked_up = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
+    return total, active, active - sum(each.numel() for each in looked_up)
 
 
 class Speed:
@@ -73,7 +116,7 @@ class Speed:
 
     def __init__(self, meter: Meter, layout: Layout, device: torch.device, flops_per_token: int, peak: float) -> None:
         self._meter, self._layout, self._device = meter, layout, device
-        self._peak_tokens_per_s = peak * layout.workers / flops_per_token
+        self._peak_tokens_per_s = peak * layout.workers / max(flops_per_token, 1)
         self._totals = [0.0] * 4
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
 

@@ -15,9 +15,8 @@ from raymoe.config import Config, ConfigError, RaymoeError, TrainingError
 from raymoe.output import write
 from raymoe.run.folder import Run, open_run
 from raymoe.signals import KEYBOARD, Interrupted, Signals
-from raymoe.train.events import Event, Logged, Notice, Report, Started
+from raymoe.train.events import Event, GuardedReport, Logged, Notice, Report, Started
 from raymoe.train.loop import run_worker
-from raymoe.train.reporting import GuardedReport
 
 
 def launched_workers() -> int:

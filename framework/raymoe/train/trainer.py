@@ -1,36 +1,24 @@
-"""One worker's model, and what it does with a batch: a training step, or validation."""
+"""One step: forward and backward over the micro-batches (gradient accumulation), clip, update."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from datetime import timedelta
-from typing import Literal, cast
 
 import torch
+from torch import Tensor
 from torch.profiler import record_function
 
 from raymoe.config import Config, TrainingError
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, make_sampler
-from raymoe.model.decoder import Decoder, Output
-from raymoe.moe.experts import Experts
-from raymoe.moe.layer import MoE
-from raymoe.parallel.clip import clip_grad_norm
+from raymoe.model.interface import moe_layers
+from raymoe.parallel.gradients import GradientSync, clip_grad_norm
 from raymoe.parallel.mesh import Layout
-from raymoe.parallel.sync import GradientSync
-from raymoe.train import passes
-from raymoe.train.build import build_model
+from raymoe.run.checkpoint import Progress, model_tensors
+from raymoe.train.loss import MicroBatch, Sums, build_loss, chosen_precision, evaluate, forward, validation_batches
 from raymoe.train.metrics import StepResult
-from raymoe.train.optimizer import AdamW, learning_rate
-
-
-@dataclass
-class Progress:
-    """With the weights, buffers and moments, all of a run's state: batches and random numbers follow from it."""
-
-    step: int = 0
-    updates: int = 0  # the steps that were not skipped
-    skipped_in_a_row: int = 0
-    position: int = 0  # how many rows of the training order have been read
+from raymoe.train.optimizer import ShardedOptimizer, learning_rate
+from raymoe.train.parallelize import build_model
 
 
 class Diverged(TrainingError):
@@ -38,6 +26,8 @@ class Diverged(TrainingError):
 
 
 class Trainer:
+    """Knows the model, the loss, the data and the optimizer only by their seams, which docs/extending.md describes."""
+
     def __init__(
         self,
         config: Config,
@@ -47,20 +37,22 @@ class Trainer:
         pretrained: bool = True,
     ) -> None:
         config = config.resolved()
+        parallel, timeout = config.parallel, timedelta(seconds=config.cluster.timeout_s)
         self.config, self.device, self.progress = config, device, Progress()
-        self.layout = layout or Layout(config.parallel.expert, timeout=timedelta(seconds=config.cluster.timeout_s))
-        self.precision = passes.chosen_precision(config.train.precision, device)
-        splits: tuple[Literal["train", "validation"], ...] = "train", "validation"
-        self.train_rows, self.validation_rows = (make_sampler(config, corpus, split) for split in splits)
+        self.layout = layout or Layout(parallel.expert, timeout=timeout, device_type=device.type)
+        self.precision = chosen_precision(config.train.precision, device)
         master = torch.float64 if self.precision == "fp64" else torch.float32
-        self.model: Decoder = build_model(config, self.layout, device, master, pretrained)
-        self.optimizer = AdamW(self.model, config.optim)
-        parallel = config.parallel
+        self.train_rows = make_sampler(config, corpus, "train")
+        self.validation_rows = make_sampler(config, corpus, "validation")
+        self.model = build_model(config, self.layout, device, master, pretrained)
+        self.loss = build_loss(config, device, master)
+        self.optimizer = ShardedOptimizer(self.model, config, self.layout)
         self.sync = GradientSync(self.model, self.layout, bucket_mb=parallel.bucket_mb, overlap=parallel.overlap)
-        self.meter = self.sync.meter
-        for module in self.model.modules():
-            if isinstance(module, Experts):
-                module.meter = self.meter
+        self.meter, self._layers = self.sync.meter, moe_layers(self.model)
+        for layer in self._layers:
+            layer.experts.meter = self.meter
+        self._may_draw = config.model.is_random or bool(config.targets())
+        model_tensors(self.model)  # refuses now what a save would not hold
 
     def step(self) -> StepResult:
         config, progress = self.config, self.progress
@@ -71,7 +63,7 @@ class Trainer:
             result.grad_norm = clip_grad_norm(self.model, config.optim.clip, self.layout)
             result.lr = learning_rate(config.optim, progress.step, config.train.steps)
             if math.isfinite(result.grad_norm):  # the norm is global, so all workers decide alike
-                self.optimizer.update(result.lr, progress.updates)
+                self.optimizer.step(result.lr, progress.updates)
                 self._rebalance(result)
                 progress.updates += 1
                 progress.skipped_in_a_row = 0
@@ -87,37 +79,50 @@ class Trainer:
 
     def gradients(self, batches: list[Batch], step: int) -> StepResult:
         """Adds the gradient of the global batch's mean loss to each parameter's `.grad`, summed over the workers."""
-        counts = torch.tensor([batch.counts for batch in batches], device=self.device).sum(0)
-        with self.meter.waiting(self.device):
-            result = StepResult(*self.layout.sum(counts).tolist())
-        unused = self.model.unused_parameters(step)
+        micro_batches = [MicroBatch.of(batch, self.device) for batch in batches]
+        result = self.count(micro_batches)
+        unused = getattr(self.model, "unused_parameters", lambda step: set())(step)
+        result.layers = {layer: at for layer, at in self._layers.items() if layer.experts.w_in not in unused}
         self.seed_randomness(step)
-        for index, batch in enumerate(batches, 1):
+        for batch in micro_batches:
             with record_function("raymoe.forward"):
-                output = self.forward(batch, step)
+                sums = self.forward(batch, step)
             with record_function("raymoe.backward"):
-                assert output.loss is not None
-                loss = output.loss / max(result.scored, 1) + output.aux_loss / max(result.tokens, 1)
-                self.sync.backward(loss, last=index == len(batches), unused=unused)
-            result.add(output)
+                self.sync.backward(sum(result.means(sums)), last=batch is micro_batches[-1], unused=unused)
+            result.add(sums)
         return result
+
+    def count(self, batches: list[MicroBatch]) -> StepResult:
+        """The divisors, from the global batch."""
+        counts = [
+            [each.inputs.numel(), each.tokens, each.scored_tokens, float(self.loss.count(each))] for each in batches
+        ]
+        with self.meter.waiting(self.device):
+            *whole, count = self.layout.sum(
+                torch.tensor(counts, dtype=torch.float64, device=self.device).sum(0)
+            ).tolist()
+        positions, tokens, scored = map(int, whole)
+        return StepResult(positions, tokens, scored, count)
+
+    def forward(self, batch: MicroBatch, step: int | None) -> Sums:
+        return forward(self.model, self.loss, batch, self.precision, step)
 
     def _rebalance(self, result: StepResult) -> None:
         """Moves the routers' state by the loads of the global batch. A dropped layer has none, and stays."""
-        model = self.config.model
-        if not (model.moe_layers and (model.moe.bias_rate or model.moe.balance_over == "batch" or model.moe.router)):
-            return
-        loads = torch.zeros(model.layers, model.moe.experts, dtype=torch.int64, device=self.device)
-        for by_layer in result.stats:
-            for layer, stats in by_layer.items():
-                loads[layer] += stats.load
-        with self.meter.waiting(self.device):
-            self.layout.sum(loads)
-        for layer in result.stats[0]:
-            cast(MoE, self.model.get_submodule(f"blocks.{layer}.mlp.moe")).rebalance(loads[layer])
+        if layers := [layer for layer in result.layers if layer.router.has_state]:
+            sizes = [layer.router.config.experts for layer in layers]
+            loads = torch.zeros(sum(sizes), dtype=torch.int64, device=self.device)
+            by_layer = dict(zip(layers, loads.split(sizes), strict=True))
+            for layer, stats in result.stats:
+                if layer in by_layer:
+                    by_layer[layer] += stats.load
+            with self.meter.waiting(self.device):
+                self.layout.sum(loads)
+            for layer, load in by_layer.items():
+                layer.rebalance(load)
 
     def seed_randomness(self, step: int) -> None:
-        if self.config.model.is_random:
+        if self._may_draw:
             torch.manual_seed(derive_seed(self.config.seed, "dropout", step, self.layout.rank))
 
     def micro_batches(self, step: int) -> list[Batch]:
@@ -128,13 +133,22 @@ class Trainer:
         order = rows.order(self.config.seed, start + self.layout.rank * share, share)
         return [rows.take(part) for part in order.reshape(-1, self.config.micro_batch)]
 
-    def forward(self, batch: Batch, step: int | None) -> Output:
-        return passes.forward(self.model, batch, step, self.precision, self.device)
-
     def validate(self) -> float:
-        """The mean loss per held-out token."""
+        """The mean cross-entropy per held-out token."""
         config = self.config
-        batches = passes.validation_batches(
-            self.validation_rows, config.eval.sequences, config.micro_batch, self.layout
-        )
-        return passes.evaluate(self.model, batches, self.precision, self.device, self.layout).loss
+        batches = validation_batches(self.validation_rows, config.eval.sequences, config.micro_batch, self.layout)
+        return evaluate(self.model, batches, self.precision, self.device, self.layout).loss
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds, as views of the live tensors."""
+        weights = model_tensors(self.model)
+        return {f"model.{name}": each for name, each in weights.items()} | self.optimizer.tensors(weights)
+
+    def load(self, progress: Progress, read: Callable[[dict[str, Tensor], Collection[str]], None]) -> None:
+        """`read` fills tensors from a checkpoint, which need not have those that it is told of second."""
+        settings = self.optimizer.prepare_to_load(progress.updates)
+        buffers = [f"model.{name}" for name, _ in self.model.named_buffers()]  # a fork may add one
+        tensors = self.tensors() | settings
+        read(tensors, [*settings, *buffers])
+        self.optimizer.finish_loading(tensors)
+        self.progress = progress

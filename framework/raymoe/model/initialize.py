@@ -1,20 +1,49 @@
-"""Gives a part of a model that was built on the meta device its initial values."""
+"""Gives a model that was built on the meta device its initial values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from raymoe.config import ConfigError
 from raymoe.config.seeds import derive_seed
-from raymoe.model.depth import DepthGate
+from raymoe.model.decoder import DepthGate
+from raymoe.model.interface import blocks_of
+from raymoe.moe.experts import draw_
 from raymoe.moe.layer import MoE
-from raymoe.moe.weights import draw_
 from raymoe.ops.norm import RMSNorm
 
 
-def initialize(
-    part: nn.Module, prefix: str, seed: int, output_gain: float, device: torch.device, recurse: bool = True
+def materialize(
+    model: nn.Module,
+    seed: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    after_block: Callable[[nn.Module], None] = lambda block: None,
+) -> None:
+    """Draws each weight from (seed, its name). `after_block` can shard a block before the next one exists.
+
+    A tensor that is not of our own modules must be set by a `reset_parameters` within its block, or is refused.
+    """
+    blocks = blocks_of(model)
+    output_gain = (2 * max(len(blocks), 1)) ** -0.5  # so that the stream's scale does not grow with depth
+    owned = [each for module in model.modules() for each in module.parameters(recurse=False)]
+    if len(set(owned)) < len(owned):
+        raise ConfigError("Two modules share a weight, and the meta device would lose that. Use one module twice.")
+
+    def visit(part: nn.Module, name: str) -> None:
+        whole = part in blocks or not (part is model or any(inner in blocks for inner in part.modules()))
+        _initialize(part, name, seed, output_gain, device, recurse=whole)
+        for local, child in () if whole else part.named_children():
+            visit(child, f"{name}.{local}".lstrip("."))
+        if part in blocks:
+            after_block(part)
+
+    visit(model.to(dtype), "")
+
+
+def _initialize(
+    part: nn.Module, prefix: str, seed: int, output_gain: float, device: torch.device, recurse: bool
 ) -> None:
     """Draws each tensor from (seed, its module's name): by our rules, or else by a `reset_parameters` above it."""
     modules = dict(_children_first(part, prefix)) if recurse else {prefix: part}

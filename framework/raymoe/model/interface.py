@@ -1,0 +1,44 @@
+"""What the trainer asks of any model. docs/extending.md says it from the user's side."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raymoe.moe.layer import MoE
+
+
+class ModelOutput(NamedTuple):
+    """A model may return this in place of logits, which the loss then never holds all at once."""
+
+    hidden: Tensor  # [B, L, D], or the logits themselves where there is no head
+    head: nn.Module | None = None  # the output projection, or the embedding that it is tied to
+
+    @property
+    def head_weight(self) -> Tensor | None:
+        """[vocab, D], where the logits are nothing but the product with it."""
+        plain = type(self.head) in (nn.Linear, nn.Embedding) and getattr(self.head, "bias", None) is None
+        return self.head.weight if plain else None  # type: ignore[union-attr, return-value]
+
+    @property
+    def logits(self) -> Tensor:
+        if isinstance(self.head, nn.Embedding):
+            return F.linear(self.hidden, self.head.weight)
+        return self.hidden if self.head is None else self.head(self.hidden)
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return list(getattr(model, "blocks", ()))
+
+
+def branches_of(block: nn.Module) -> list[nn.Module]:
+    """What is sharded or recomputed as one: the children that a block names as its `branches`, or else all of it."""
+    return [block.get_submodule(name) for name in getattr(block, "branches", [""])]
+
+
+def moe_layers(model: nn.Module) -> dict[MoE, int]:
+    """Each with its number in the metrics: that of its block, where no block has two, or else its own."""
+    layers = [module for module in model.modules() if isinstance(module, MoE)]
+    homes = {part: index for index, block in enumerate(blocks_of(model)) for part in block.modules()}
+    by_block = {layer: homes[layer] for layer in layers if layer in homes}
+    return by_block if len({*by_block.values()}) == len(layers) else {layer: at for at, layer in enumerate(layers)}

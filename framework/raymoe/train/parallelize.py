@@ -1,0 +1,190 @@
+"""Builds the model, and from outside makes it one worker's part: sharded, recomputed and compiled."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from raymoe.autodiff.recompute import recompute_grad
+from raymoe.config import Config, ConfigError, ModelConfig
+from raymoe.config.seeds import derive_seed
+from raymoe.config.targets import Target
+from raymoe.model.decoder import Block, Decoder
+from raymoe.model.initialize import materialize
+from raymoe.model.interface import blocks_of, branches_of, moe_layers
+from raymoe.moe.experts import Experts
+from raymoe.moe.layer import AuxLoss, MoE
+from raymoe.parallel.all_to_all import sending_once
+from raymoe.parallel.mesh import Layout
+from raymoe.pretrained.load import Loader
+
+_APPLIED_FROM_OUTSIDE = ("custom", "vocab", "seq_len", "memory", "recompute", "keep_delivered")
+
+
+def new_model(config: Config) -> nn.Module:
+    """Whole, and the same on every worker: on the CPU, or on the meta device if its constructor goes there."""
+    if config.model.custom is None:
+        return Decoder(config.model, config.seed)
+    target = Target("model.custom", config.model.custom)
+    make = target.bind(**_asked_for(target, config))
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(derive_seed(config.seed, "model"))
+        model = make()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"{target} must give a torch.nn.Module, not {type(model).__name__}.")
+    if len({each.is_meta for each in model.parameters() if each.numel()}) != 1:
+        raise ConfigError(f"{target} must have parameters, and either all or none of them on the meta device.")
+    return model
+
+
+def _asked_for(target: Target, config: Config) -> dict[str, Any]:
+    model = config.model
+    offered = vars(model) | {"config": model, "capacity": model.capacity, "seed": config.seed}
+    named = inspect.signature(target.load()).parameters
+    return {name: offered[name] for name in named if name in offered and name not in target.arguments}
+
+
+def check_model_keys(config: Config) -> None:
+    """Refuses a `model.*` key that the user's own model would never see."""
+    for target in Target.all_of("model.custom", config.model.custom):
+        seen, defaults = {*_asked_for(target, config), *_APPLIED_FROM_OUTSIDE}, ModelConfig().resolved().flat()
+        for key, value in config.model.resolved().flat().items():
+            argument = "capacity" if key == "model.moe.capacity_factor" else key.split(".")[1]
+            if value != defaults[key] and not seen & {argument, "config"}:
+                raise ConfigError(f"{key}={value} would have no effect: {target} is given no `{argument}`.")
+
+
+def build_model(
+    config: Config, layout: Layout | None, device: torch.device, dtype: torch.dtype, pretrained: bool = True
+) -> nn.Module:
+    """With no `layout`, it is whole. Without `pretrained`, `model.init_from` is not read: a checkpoint will follow."""
+    model, init_from = new_model(config), config.model.init_from if pretrained else None
+
+    def fill(after_block: Callable[[nn.Module], None]) -> None:
+        if not next(model.parameters()).is_meta:
+            model.to(device, dtype)
+            for block in dict.fromkeys(blocks_of(model)):
+                after_block(block)
+        elif init_from is None:
+            materialize(model, config.seed, device, dtype, after_block)
+        else:
+            loader = Loader(cast(Decoder, model), init_from)
+
+            def load(block: nn.Module) -> None:
+                loader.load_block(cast(Block, block))
+                after_block(block)
+
+            materialize(model, config.seed, device, dtype, load)
+            loader.load_outer()
+
+    for layer in moe_layers(model):
+        layer.experts.overlap &= config.parallel.overlap
+    if layout is None:
+        fill(lambda block: None)
+        return model
+    parallelize(model, layout, shard=config.parallel.shard, fill=fill)
+    if config.train.compile:
+        _compile(model)
+    if config.model.memory == "recompute":
+        _recompute(model, config.model.recompute, config.model.keep_delivered)
+    return model
+
+
+def parallelize(
+    model: nn.Module,
+    layout: Layout,
+    *,
+    shard: bool = False,
+    fill: Callable[[Callable[[nn.Module], None]], None] | None = None,
+) -> nn.Module:
+    """Spreads the experts of each `MoE` over the mesh's expert axis, in place. Parameters keep their names.
+
+    With `shard`, FSDP2 also cuts dense weights over all workers, and experts over their replicas. `fill` gives a model
+    on the meta device its values, and calls its argument with each block, so that only one is ever whole.
+    """
+    shard = shard and layout.workers > 1
+    for layer in moe_layers(model):
+        layer.experts.shard(layout.expert_group)
+        if shard:
+            layer.experts.collective_group = layout.world_group
+    if shard:
+        _check_untied(model)
+
+    def after_block(block: nn.Module) -> None:
+        for branch in branches_of(block) if shard else ():  # each is gathered once for its backward, rerun or not
+            _fully_shard(branch, layout, reshard_after_forward=True)
+
+    if fill:
+        fill(after_block)
+    for block in () if fill else dict.fromkeys(blocks_of(model)):
+        after_block(block)
+    if shard:  # the loss reads the head after the model has returned
+        _fully_shard(model, layout, reshard_after_forward=False)
+    return model
+
+
+def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+    from torch.distributed.tensor import Shard
+
+    assert layout.mesh is not None and layout.world_group is not None
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is ever changed in place
+    stacks = [module for module in unit.modules() if isinstance(module, Experts) and not isinstance(module, FSDPModule)]
+    for experts in stacks if layout.replicas > 1 else ():
+        if uneven := [each.shape[1] for each in experts.parameters() if each.shape[1] % layout.replicas]:
+            raise ConfigError(f"An expert's {uneven[0]} rows cannot be sharded evenly over {layout.replicas} replicas.")
+        # Along each expert's rows, since a worker may hold fewer experts than there are replicas.
+        fully_shard(
+            experts, mesh=layout.mesh["replica"], reshard_after_forward=True, shard_placement_fn=lambda _: Shard(1)
+        )
+    whole = {each for experts in stacks if layout.replicas == 1 for each in experts.parameters()}
+    world = DeviceMesh.from_group(layout.world_group, layout.mesh.device_type)
+    fully_shard(unit, mesh=world, ignored_params=whole, **options)
+
+
+def _check_untied(model: nn.Module) -> None:
+    """FSDP would make two weights of one that is in two of its units."""
+    units = {branch: None for block in blocks_of(model) for branch in branches_of(block)}
+    inside = {module for unit in units for module in unit.modules()}
+    outer = {each for module in model.modules() if module not in inside for each in module.parameters(recurse=False)}
+    held = [*outer, *(each for unit in units for each in unit.parameters())]
+    if len(set(held)) < len(held):
+        raise ConfigError("parallel.shard=true cannot cut a weight that a block shares with another part of the model.")
+
+
+def _recompute(model: nn.Module, which: str, keep_delivered: bool) -> None:
+    """Activation checkpointing. It wraps the forward and not the module, so names stay and FSDP's hooks are outside."""
+    blocks = [branches_of(block) for block in dict.fromkeys(blocks_of(model))]
+    if not blocks:
+        raise ConfigError("model.memory=recompute needs a model that has `blocks`.")
+    if which != "both" and any(len(branches) != 2 for branches in blocks):
+        raise ConfigError(
+            f"model.recompute={which} needs blocks that name two `branches`: attention, and then the MLP."
+        )
+    chosen = {"both": slice(None), "attention": slice(1), "experts": slice(1, 2)}[which]
+    for branch in (branch for branches in blocks for branch in branches[chosen]):
+        branch.forward = functools.partial(_recomputed, branch.forward, keep_delivered)  # type: ignore[method-assign]
+
+
+def _recomputed(forward: Callable[..., Any], keep_delivered: bool, /, *args: Any, **kwargs: Any) -> Any:
+    return recompute_grad(sending_once(forward) if keep_delivered else forward)(*args, **kwargs)
+
+
+def _compile(model: nn.Module) -> None:
+    """Only the parts of blocks whose shapes never change."""
+    parts = [
+        part
+        for block in dict.fromkeys(blocks_of(model))
+        for part in block.children()
+        if any(True for _ in part.parameters()) and not any(isinstance(each, MoE | AuxLoss) for each in part.modules())
+    ]
+    if not parts:
+        raise ConfigError("train.compile=true compiles the parts of a model's `blocks` that hold no MoE. It has none.")
+    torch._dynamo.config.recompile_limit += 4  # the limit is for the process, which may train many models
+    for part in parts:
+        part.forward = torch.compile(part.forward, fullgraph=isinstance(model, Decoder), dynamic=False)  # type: ignore[method-assign]
