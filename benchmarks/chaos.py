@@ -60,7 +60,8 @@ class Moment:
 
 def run(options: Options) -> Result:
     kills = 3 if options.quick else 30
-    rows = compare(moments(kills), options.scratch)
+    with Nodes() as nodes:
+        rows = compare(moments(kills), options.scratch, nodes)
     seconds = {kind: [row["seconds"] for row in rows if row["killed"] == kind] for kind in KINDS}
     by_kind: list[Row] = [
         {"killed": kind, "times": len(each), "median s": statistics.median(each), "worst s": max(each)}
@@ -90,17 +91,20 @@ def moments(kills: int, seed: int = 0) -> list[Moment]:
     ]
 
 
-def compare(plan: list[Moment], folder: Path) -> list[Row]:
+def compare(plan: list[Moment], folder: Path, nodes: Nodes) -> list[Row]:
     """Trains `folder`/unbroken and `folder`/broken, and raises unless they end alike. Returns a row for each kill."""
     steps = plan[-1].step + STEPS_AFTER
     (folder / "text").write_text("".join(f"{number} times 7 is {7 * number}.\n" for number in range(3000)))
-    with Nodes(cores=(1, 1, 1)) as nodes:
-        keys = KEYS | {"cluster.address": nodes.address, "data.path": folder / "text", "train.steps": steps}
-        with Driver(nodes, folder / "unbroken", keys | {"wandb.mode": "disabled"}) as driver:
-            driver.finish()
+    keys = KEYS | {"cluster.address": nodes.address, "data.path": folder / "text", "train.steps": steps}
+    with Driver(nodes, folder / "unbroken", keys | {"wandb.mode": "disabled"}) as driver:
+        driver.finish()
+    nodes.add("spare")
+    try:
         with Driver(nodes, folder / "broken", keys) as driver:
             rows = [_strike(moment, driver, nodes) for moment in plan]
             driver.finish()
+    finally:
+        nodes.kill("spare")
     runs = [read_run(folder / name) for name in ("unbroken", "broken")]
     curves = [[(each["step"], each["loss"], each.get("val_loss")) for each in saved.records()] for saved in runs]
     if curves[0] != curves[1] or [point[0] for point in curves[1]] != list(range(1, steps + 1)):

@@ -42,7 +42,7 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
         sweep_folder.check_finished(lambda each: each in grid if grid else [*each] == search.keys, search.config_of)
         sweep = Sweep(search, sweep_folder, cluster)
         if address:  # one that does not answer costs one timeout, and not one for each trial
-            cluster.sweep_dir(ClusterConfig(device="cpu", wait_s=1))
+            cluster.place(ClusterConfig(device="cpu", wait_s=1))
         sweep.run()
 
 

@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from raymoe.cluster.head import serve, start_node
-from raymoe.cluster.private import end_session, node_environment
+from raymoe.cluster.head import end_session, serve
+from raymoe.cluster.private import node_environment, unhide_extras
 
 HIDING = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"']
 
@@ -30,10 +30,10 @@ HIDING = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "
 class Nodes:
     """`cores` has a number for each node, and these are named node-1, node-2 and so on.
 
-    With `dashboard`, the head serves Ray Jobs at `dashboard_url`. `env` is added to the head's environment.
+    With `dashboard`, the head serves Ray Jobs at `dashboard_url`.
     """
 
-    def __init__(self, cores=(1, 1), dashboard=False, env=()):
+    def __init__(self, cores=(1, 1), head_cores=0, dashboard=False):
         self.credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.root = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))  # short, since it holds Ray's sockets
         self.desk, self.shared = self.root / "desk", self.root / "shared"
@@ -47,8 +47,8 @@ class Nodes:
         port = _free_port() if dashboard else None
         self.dashboard_url = port and f"http://127.0.0.1:{port}"
         try:
-            ports = {"DASHBOARD_METRIC_PORT": str(_free_port())}
-            self._spawn("head", {"cores": 0, "dashboard_port": port}, [], ports | dict(env))
+            env = {"DASHBOARD_METRIC_PORT": str(_free_port()), "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "300"} if port else {}
+            self._spawn("head", {"cores": head_cores, "dashboard_port": port}, [], env)
             self.address = self.wait_for("head")
             for name in [self.add(f"node-{number}", each, wait=False) for number, each in enumerate(cores, 1)]:
                 self.wait_for(name)
@@ -83,6 +83,16 @@ class Nodes:
         """SIGKILL to all of the node's processes, so that it cannot take leave of the head."""
         with self.processes.pop(name) as process:
             end_session(process.pid)
+
+    @contextlib.contextmanager
+    def restoring(self, name):
+        """Afterwards the node is a fresh one, whatever was done to it."""
+        try:
+            yield
+        finally:
+            if name in self.processes:
+                self.kill(name)
+            self.add(name)
 
     def holding(self, pid):
         """The name of the node on which a process runs, or None."""
@@ -130,23 +140,27 @@ def _free_port():
 
 
 def _start(cores, gpus, folder, dashboard_port=None, **more):
-    if dashboard_port is None:
-        return start_node(cores, gpus, folder, **more)
+    """As `ray start` does, which would not let a second node join on loopback."""
+    if dashboard_port:
+        unhide_extras()
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    stock = RayParams(
+    parameters = RayParams(
         num_cpus=cores,
         num_gpus=gpus,
         temp_dir=folder,
         object_store_memory=256 * 2**20,
         no_monitor=True,
-        include_dashboard=True,
+        include_log_monitor=False,
+        include_dashboard=dashboard_port is not None,
         dashboard_port=dashboard_port,
         dashboard_agent_listen_port=0,
         **more,
     )
-    return Node(stock, head=True, shutdown_at_exit=False)
+    address = Node(parameters, head="gcs_address" not in more, shutdown_at_exit=False).gcs_address
+    Path(folder, "ray_current_cluster").write_text(address)  # or a job gets whichever head Ray finds on this machine
+    return address
 
 
 if __name__ == "__main__":

@@ -2,14 +2,17 @@
 
 from collections import Counter
 
+import pytest
+
 from benchmarks.chaos import KINDS, STEPS_AFTER, compare, moments
 from raymoe.run.saved import read_run
 from tests.launch.commands import read_wandb
 
 
-def test_a_killed_worker_node_and_driver_change_no_bit_and_repeat_no_step(tmp_path):
+@pytest.mark.slow
+def test_a_killed_worker_node_and_driver_change_no_bit_and_repeat_no_step(nodes, tmp_path):
     plan = moments(3)
-    rows = compare(plan, tmp_path)
+    rows = compare(plan, tmp_path, nodes)
     assert sorted(row["killed"] for row in rows) == sorted(KINDS)
     assert sum(row["during a save"] for row in rows) >= 2
 

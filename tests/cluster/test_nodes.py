@@ -2,6 +2,7 @@
 # ruff: noqa: F811
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -20,10 +21,11 @@ from raymoe.run.saved import read_run
 from raymoe.storage import StoragePath
 from raymoe.train.events import Notice, Started
 from raymoe.train.loop import run_worker
-from tests.cluster.nodes import Nodes
 from tests.launch.commands import PATIENCE_S, Launch, command_of, environment, eventually
 from tests.runs import CPU, SMALL, small, write_text
 from tests.s3 import s3  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 MISHAPS = """
 import os, pathlib, signal, time
@@ -49,18 +51,14 @@ class Unlucky(Router):
 """
 
 
-@pytest.fixture(scope="module")
-def nodes():
-    with Nodes() as nodes:
-        write_text(nodes.desk / "text")
-        yield nodes
+@pytest.fixture(scope="module", autouse=True)
+def _text_on_the_drivers_desk(nodes):
+    write_text(nodes.desk / "text")
 
 
 @pytest.fixture
-def cluster(nodes, monkeypatch):
-    for name, value in nodes.credentials.items():
-        monkeypatch.setenv(name, value)
-    with Cluster(nodes.address) as cluster:
+def cluster(ray_cluster):
+    with Cluster(ray_cluster.address) as cluster:
         yield cluster
 
 
@@ -98,8 +96,8 @@ def elastic(nodes, s3):
     layout = ["cluster.workers=2", "cluster.min_workers=1", "parallel.expert=2", f"cluster.address={nodes.address}"]
     arguments = [*(f"{name}={value}" for name, value in keys.items()), *layout, f"run.dir={run_dir}"]
     scratch = {"TMPDIR": str(nodes.desk)}
-    with Launch(nodes.desk, *arguments, env=nodes.credentials | scratch) as command:
-        command.read_until(" 25/")
+    with nodes.restoring("node-1"), Launch(nodes.desk, *arguments, env=nodes.credentials | scratch) as command:
+        command.read_until(" 15/")
         hosts = [nodes.holding(worker.pid) for worker in nodes.workers()]
         nodes.kill("node-1")
         command.read_until("on 1 cpu worker")
@@ -112,8 +110,6 @@ def elastic(nodes, s3):
         command.read_until("tokens/s")
         command.send(signal.SIGINT)
         command.finish()
-    nodes.kill("node-1")
-    nodes.add("node-1")
     return SimpleNamespace(command=command, keys=keys, saved=read_run(run_dir), hosts=hosts)
 
 
@@ -184,6 +180,16 @@ def test_a_lone_worker_that_hangs_is_named_and_replaced_and_the_users_error_is_n
     assert eventually(lambda: not nodes.workers())
 
 
+def test_a_driver_on_a_running_cluster_starts_no_process(nodes, text, tmp_path):
+    keys = SMALL | nodes.keys | {"data.path": text, "wandb.mode": "disabled"}
+    with Launch(tmp_path, *(f"{name}={value}" for name, value in keys.items()), env=nodes.credentials) as command:
+        command.read_until("parameters")
+        assert (command.finish().code, command.descendants) == (0, set()), command.output
+    (run_dir,) = (tmp_path / "runs").iterdir()
+    assert json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 10
+    assert not (run_dir / "wandb").exists()
+
+
 def test_a_start_has_a_time_limit_too(cluster, monkeypatch):
     monkeypatch.setattr(supervisor, "LEAST_START_S", 0)
     monkeypatch.setattr(supervisor, "TICK_S", 0.01)
@@ -225,8 +231,10 @@ def test_auto_passes_over_a_dashboard_in_ray_address_and_names_a_malformed_one(n
     env = nodes.credentials | {"RAY_TMPDIR": str(nodes.desk)}
     (nodes.desk / "ray").mkdir(exist_ok=True)
     (nodes.desk / "ray/ray_current_cluster").write_text(nodes.address)  # or Ray might find another test's cluster
-    done = launch(nodes, "doctor", "cluster.address=auto", env=env | {"RAY_ADDRESS": "http://127.0.0.1:1"})
-    assert "node-1" in done.stdout, done.stderr
+    too_many = ["cluster.address=auto", "cluster.workers=4"]
+    done = launch(nodes, "train", *too_many, env=env | {"RAY_ADDRESS": "http://127.0.0.1:1"})
+    assert re.fullmatch(r"Error: cluster.workers=4 is more than fit: the cluster has 2 cores.*\n", done.stderr)
+    assert (done.returncode, (nodes.desk / "runs").exists()) == (2, False)
     done = launch(nodes, "doctor", "cluster.address=auto", env=env | {"RAY_ADDRESS": "127.0.0.1:port"})
     assert re.fullmatch(r"Error: .*RAY_ADDRESS is not a head's host:port.*\n", done.stderr)
 

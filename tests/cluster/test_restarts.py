@@ -1,4 +1,4 @@
-"""The rules for restarts and diagnose, which are ordinary code."""
+"""The rules for restarts and for diagnosing a failure, which are ordinary code."""
 
 import contextlib
 import dataclasses
@@ -78,13 +78,13 @@ def test_a_worker_that_wakes_after_it_was_replaced_neither_logs_nor_saves(text, 
         group = SimpleNamespace(placement=SimpleNamespace(workers=1), run=life)
         train_to_the_end(run, lambda _: contextlib.nullcontext(group), Signals(), print)
 
-    def freeze_until_the_heir_has_finished(event):
+    def freeze_until_its_replacement_has_finished(event):
         if isinstance(event, Started):
             train_with(lambda _: None)
             left.append(snapshot(tmp_path))
 
     with open_run(small(keys)) as run, pytest.raises(TrainingError, match="taken over"):
-        train_with(freeze_until_the_heir_has_finished)
+        train_with(freeze_until_its_replacement_has_finished)
     assert left == [snapshot(tmp_path)]
 
 
@@ -146,6 +146,7 @@ def exchange_with_a_flipped_bit():
         return probes.exchange(CPU, None, bool)
 
 
+@pytest.mark.slow
 def test_the_doctors_all_to_all_finds_one_flipped_bit_and_names_both_ends(workers):
     rows = {"a": Row("node-a"), "b": Row("node-b")}
     note_exchange(rows, workers(2).run(exchange_with_a_flipped_bit))

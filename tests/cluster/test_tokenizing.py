@@ -6,16 +6,17 @@ from raymoe.cluster import tokenizing
 from raymoe.cluster.connection import connect
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import prepare_corpus
-from tests.cluster.nodes import Nodes
 from tests.data import samples
+
+pytestmark = pytest.mark.slow
 
 TEXTS = samples.sentences(300)
 
 
-@pytest.fixture(scope="module")
-def nodes():
-    with Nodes(cores=(2,)) as nodes, connect(nodes.address, nodes.credentials):
-        yield nodes
+@pytest.fixture(scope="module", autouse=True)
+def _connected(nodes):
+    with connect(nodes.address, nodes.credentials):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,8 @@ import time
 
 import psutil
 
+from raymoe.cluster import head
+
 SMALL = ["model.layers=2", "model.width=32", "model.seq_len=32", "model.moe.hidden=32", "model.moe.experts=4"]
 TEXT = "".join(f"{number} bottles stand on the wall, and one of them falls down.\n" for number in range(400))
 PATIENCE_S = 300
@@ -59,7 +61,7 @@ class Launch:
         self.descendants |= set(psutil.Process(self.process.pid).children(recursive=True))
 
     def heads(self):
-        return [each for each in self.descendants if "raymoe.cluster.head" in command_of(each)]
+        return [each for each in self.descendants if head.__file__ in command_of(each)]
 
     def send(self, number):
         os.killpg(self.process.pid, number)  # as a terminal does

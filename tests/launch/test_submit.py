@@ -1,4 +1,4 @@
-"""`launch submit`, `status`, `logs` and `stop` against a real head with a token, and a node."""
+"""`launch submit`, `status`, `logs` and `stop` against a real head with a token."""
 
 import contextlib
 import io
@@ -11,14 +11,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from raymoe.cluster import jobs
 from raymoe_launch.cli import main
 from tests.cluster.nodes import Nodes
 from tests.launch.commands import TEXT, eventually
+
+pytestmark = pytest.mark.slow
 
 KEYS = {name: secrets.token_hex(12) for name in ("WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN")}
 RUN_DIR = 'runs/it\'s "a" $(touch ran) `touch ran` $HOME'
@@ -51,26 +55,15 @@ def launch(*arguments):
     return SimpleNamespace(code=code, text=output.getvalue())
 
 
-def forget_token():
-    from ray._raylet import AuthenticationTokenLoader, Config
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
-
-
 @pytest.fixture(scope="module")
 def nodes():
-    with Nodes(cores=(1,), dashboard=True) as nodes, pytest.MonkeyPatch.context() as patch:
+    with Nodes(cores=(), head_cores=1, dashboard=True) as nodes, pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("WANDB_", "AWS_")) or name.endswith("_ADDRESS")]:
             patch.delenv(name)
         for name, value in (nodes.credentials | KEYS | {"WANDB_MODE": "offline", "EXPERIMENT": "from here"}).items():
             patch.setenv(name, value)
-        # As `ray start` does. Without it, Ray gives a job whichever head it finds among this machine's processes.
-        (nodes.root / "head" / "ray_current_cluster").write_text(nodes.address)
         patch.chdir(nodes.shared)
-        forget_token()
         yield nodes
-    forget_token()
 
 
 @pytest.fixture(scope="module")
@@ -90,8 +83,9 @@ def story(nodes):
     assert first.code == 0, first.text
     job = re.search(r"raymoe-\w+", first.text)[0]
     again = launch(*command, "train.steps=100000", at)
-    for _ in range(5):  # for a loaded machine
-        if eventually(lambda: "loss" in launch("logs", job, at).text or "failed" in launch("status", at).text):
+    for _ in range(300):
+        time.sleep(1)
+        if re.search("loss| failed ", launch("status", job, at).text):
             break
     running, unnamed = launch("status", job, at), launch("stop", at)
     assert " running " in running.text, launch("logs", job, at).text
@@ -181,7 +175,7 @@ def test_a_failure_on_the_cluster_shows_in_the_log_and_the_exit_code(story):
         (["submit", "cluster.timeout_s=1e15", "{at}"], "must be at most"),
         (["submit"], "RAY_ADDRESS"),
         (["status", "cluster.address=ray://127.0.0.1:1"], "must be the dashboard's URL"),
-        (["status", "cluster.address=http://me:hidden@127.0.0.1:1"], "holds a user or a password"),
+        (["status", "cluster.address=http://me:hidden@127.0.0.1:1"], "URL with keys"),
         (["status", "cluster.address=http://{closed}"], "Connection refused"),
         (["submit", "cluster.address={closed}"], "Connection refused"),
         (["logs", "../version", "{at}"], "has no job ../version"),
@@ -198,6 +192,19 @@ def test_a_mistake_is_refused_before_anything_is_sent(nodes, arguments, message)
     assert message in told.text
     assert "hidden" not in told.text
     assert launch("status", at).text.count("raymoe-") == before
+
+
+def test_a_server_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr(jobs, "CONNECT_TIMEOUT_S", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        told = launch("status", f"cluster.address=http://127.0.0.1:{silent.getsockname()[1]}")
+    assert (told.code, "silent for 0.2 s" in told.text) == (2, True), told.text
+
+
+def test_a_password_in_the_environments_address_is_refused_and_not_shown(monkeypatch):
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", "http://me:hidden@127.0.0.1:1")
+    told = launch("status")
+    assert (told.code, "holds a user or a password" in told.text, "hidden" in told.text) == (2, True, False)
 
 
 def test_a_key_that_ray_would_alter_is_refused_by_name(nodes, monkeypatch):

@@ -12,8 +12,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from raymoe.cluster.placement import Machine
-from raymoe.cluster.private import PrivateRay
 from raymoe_launch.compose import compose
 from tests.launch.commands import SMALL, TEXT, Launch, eventually, read_wandb
 
@@ -131,30 +129,3 @@ def test_sigterm_while_ray_starts_leaves_no_process(tmp_path):
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.NoSuchProcess):
             assert os.getsid(process.pid) != head.pid or process.status() == psutil.STATUS_ZOMBIE
-
-
-def test_a_running_cluster_refuses_too_many_workers_and_then_trains(nodes, tmp_path):
-    (tmp_path / "text").write_text(TEXT)
-    arguments = [*SMALL, f"cluster.address={nodes.address}", "data.path=text", "train.steps=2", "wandb.mode=disabled"]
-    arguments += ["train.peak_tflops=1", "eval.sequences=2"]
-    with Launch(tmp_path, *arguments, "cluster.workers=4", env=nodes.credentials) as launch:
-        assert launch.finish().code == 2
-    assert re.fullmatch(r"Error: cluster.workers=4 is more than fit: the cluster has 2 cores.*", launch.output)
-    assert not (tmp_path / "runs").exists()
-
-    with Launch(tmp_path, *arguments, "cluster.workers=2", env=nodes.credentials) as launch:
-        launch.read_until("parameters")
-        assert launch.finish().code == 0, launch.output
-    assert not launch.descendants
-    (run_dir,) = (tmp_path / "runs").iterdir()
-    assert json.loads((run_dir / "metrics.jsonl").read_text())["step"] == 2
-    assert not (run_dir / "wandb").exists()
-
-
-def test_the_private_cluster_turns_away_a_driver_without_its_token(tmp_path):
-    with (
-        contextlib.closing(PrivateRay(Machine(cores=2, gpus=0))) as head,
-        Launch(tmp_path, f"cluster.address={head.address}") as launch,
-    ):
-        assert launch.finish().code == 2
-    assert re.fullmatch(r"Error: Cannot join the Ray cluster .*[Tt]oken.*", launch.output)

@@ -6,44 +6,42 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, MutableMapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
+import psutil
 import ray
-from ray._private import ray_constants, services
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from raymoe.cluster import ray_internals
 from raymoe.config import ConfigError
 from raymoe.signals import Interrupted
+
+DRIVER_SETTINGS = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder, runs and all
+    "RAY_NUM_REDIS_GET_RETRIES": "2",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it aborts the process 3 s after SIGTERM, in the midst of the save
+}
 
 
 @contextlib.contextmanager
 def connect(address: str, credentials: dict[str, str]) -> Iterator[None]:
-    on_loopback = address != "auto" and _reach(address).startswith(("127.", "::1"))
+    on_loopback = address != "auto" and is_loopback(_reach(address))
     if ray.is_initialized():
         if address != "auto":
             raise ConfigError("This process is already connected to Ray. Set cluster.address=auto to use that cluster.")
         yield
         return
-    if not services.find_node_ids():  # Ray would look for a minute, and not say for what
+    # Ray would look for a minute, and not say for what.
+    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
         raise ConfigError(
             f"Cannot join the Ray cluster at cluster.address={address}: none of its nodes is this machine."
             " Run the command on one, or send it with `launch submit`."
         )
-    constants = {
-        "ENABLE_RAY_CLUSTER": ray_constants.ENABLE_RAY_CLUSTER and not on_loopback,  # or Ray dials the outward address
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # under `uv run`, Ray would upload the working folder, runs and all
-        "NUM_REDIS_GET_RETRIES": 2,
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,  # it aborts the process 3 s after SIGTERM, in the midst of the save
-    }
-    # For Ray Jobs it names a dashboard, which `ray.init` would take for the head.
-    no_dashboard = {"RAY_ADDRESS": ""} if os.environ.get("RAY_ADDRESS", "").startswith(("http:", "https:")) else {}
-    with (
-        _replaced(os.environ, credentials | no_dashboard),
-        _replaced(vars(ray_constants), constants),
-        # Ray prints its own account of a dead worker, whatever log_to_driver says. The supervisor gives a shorter one.
-        _replaced(vars(ray._private.worker), {"print_to_stdstream": lambda *_, **__: None}),
-    ):
+    settings = DRIVER_SETTINGS | credentials
+    if on_loopback:
+        settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray dials the outward address
+    if os.environ.get("RAY_ADDRESS", "").startswith(("http:", "https:")):
+        settings["RAY_ADDRESS"] = ""  # for Ray Jobs it names a dashboard, which `ray.init` would take for the head
+    with ray_environment(settings), ray_internals.muted_errors():
         try:
             _init(address)
             yield
@@ -52,13 +50,39 @@ def connect(address: str, credentials: dict[str, str]) -> Iterator[None]:
                 ray.shutdown()
 
 
+@contextlib.contextmanager
+def ray_environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, Ray goes by these variables, and by today's values of the others."""
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):  # older Rays would ignore it
+        settings = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"), **settings}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        ray_internals.reread_environment()
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+        ray_internals.reread_environment()
+
+
+def split_address(address: str) -> tuple[str, int] | None:
+    host, _, port = address.rpartition(":")
+    is_valid = host and "/" not in host and port.isdecimal() and int(port) <= 65_535
+    return (host.strip("[]"), int(port)) if is_valid else None
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith(("127.", "::1", "localhost"))
+
+
 def _reach(address: str) -> str:
     """The address's IP. Ray would retry a closed port for minutes."""
-    host, _, port = address.rpartition(":")
-    if "/" in host or not host or not port.isdecimal() or int(port) > 65_535:
+    if not (endpoint := split_address(address)):
         raise ConfigError(f"cluster.address={address} must be auto, or the head's host:port, as `ray start` prints it.")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), timeout=5) as probe:
+        with socket.create_connection(endpoint, timeout=5) as probe:
             return probe.getpeername()[0]
     except (OSError, UnicodeError) as error:
         raise ConfigError(
@@ -67,8 +91,6 @@ def _reach(address: str) -> str:
 
 
 def _init(address: str) -> None:
-    Config.initialize("")  # Ray reads the mode and the token once for each process, unless it is told to forget them
-    AuthenticationTokenLoader.instance().reset_cache()
     try:
         with _keeping_sigterm(), _muted_stderr():
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
@@ -109,15 +131,3 @@ def _keeping_sigterm() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)
-
-
-@contextlib.contextmanager
-def _replaced(mapping: MutableMapping[str, Any], values: dict[str, Any]) -> Iterator[None]:
-    before = {name: mapping[name] for name in values if name in mapping}
-    mapping.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            mapping.pop(name, None)
-        mapping.update(before)

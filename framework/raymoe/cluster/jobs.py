@@ -7,26 +7,27 @@ import os
 import re
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
 
 import aiohttp
-import requests
-from ray._private import ray_constants, services
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
-from ray.dashboard.modules.dashboard_sdk import SubmissionClient
 from ray.exceptions import AuthenticationError, RayError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
+from raymoe.cluster import ray_internals
+from raymoe.cluster.connection import is_loopback, ray_environment, split_address
 from raymoe.config import ConfigError, RaymoeError
 
 ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 CONNECT_TIMEOUT_S = 10
 ANSWER_TIMEOUT_S = 120
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,11 @@ class Jobs:
         if "@" in address:
             raise ConfigError(f"{source} holds a user or a password. Put the cluster's token in RAY_AUTH_TOKEN.")
         self._name = f"{source}={address}"
-        with self._explained(ConfigError):
-            self._client = self._connect(address)
+        for handler in logging.getLogger("ray").handlers:
+            handler.setLevel(logging.ERROR)
+        # Ray's client lets these variables overrule the address that it is given.
+        with self._explained(ConfigError), ray_environment(dict.fromkeys(ADDRESS_VARIABLES, "")):
+            self._client = self._connect(ray_internals.local_head() if address == "auto" else address)
 
     def submit(
         self, entrypoint: str, files: Path | None, environment: Mapping[str, str], labels: dict[str, str], grace_s: int
@@ -73,25 +77,19 @@ class Jobs:
         runtime: dict[str, Any] = {"env_vars": {**environment, "RAY_JOB_STOP_WAIT_TIME_S": str(grace_s)}}
         if files:
             runtime["working_dir"] = str(files)
-        with self._explained():
-            name = f"raymoe-{secrets.token_hex(3)}"
-            return self._client.submit_job(
-                entrypoint=entrypoint, submission_id=name, runtime_env=runtime, metadata=labels
-            )
+        options = {"submission_id": f"raymoe-{secrets.token_hex(3)}", "runtime_env": runtime, "metadata": labels}
+        return self._call(self._client.submit_job, entrypoint=entrypoint, **options)
 
     def all(self) -> list[Job]:
         """Every submitted job that the head remembers, oldest first."""
-        with self._explained():
-            found = [_shown(details) for details in self._client.list_jobs() if details.submission_id]
+        found = [_shown(details) for details in self._call(self._client.list_jobs) if details.submission_id]
         return sorted(found, key=lambda job: job.began)
 
     def get(self, job: Job) -> Job:
-        with self._explained():
-            return _shown(self._client.get_job_info(job.id))
+        return _shown(self._call(self._client.get_job_info, job.id))
 
     def log(self, job: Job) -> str:
-        with self._explained():
-            return self._client.get_job_logs(job.id)
+        return self._call(self._client.get_job_logs, job.id)
 
     def follow(self, job: Job, show: Callable[[str], None]) -> Job:
         """Shows the log from its start, and returns the job once it has ended."""
@@ -108,37 +106,33 @@ class Jobs:
 
     def stop(self, job: Job) -> Job:
         """Has Ray send SIGTERM, and returns the job once it has ended."""
-        with self._explained():
-            self._client.stop_job(job.id)
+        self._call(self._client.stop_job, job.id)
         while (job := self.get(job)).is_active:
             time.sleep(0.3)
         return job
 
-    def _connect(self, address: str) -> "_Client":
-        if address == "auto":
-            address = services.canonicalize_bootstrap_address_or_die(address)
+    def _connect(self, address: str) -> JobSubmissionClient:
         if re.match("https?://", address):
-            return _Client(address)
-        host, _, port = address.rpartition(":")
-        if "/" in host or not host or not port.isdecimal() or int(port) > 65_535:
+            return _within(CONNECT_TIMEOUT_S, JobSubmissionClient, address)
+        if not (endpoint := split_address(address)):
             raise ConfigError(f"{self._name} must be the dashboard's URL, as http://HEAD:8265, or HEAD:6379, or auto.")
-        with socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S) as probe:
+        with socket.create_connection(endpoint, CONNECT_TIMEOUT_S) as probe:
             peer = probe.getpeername()[0]
-            is_here = peer == probe.getsockname()[0] or _is_loopback(peer)
-        with contextlib.suppress(requests.ConnectionError):  # the head's own port speaks gRPC, and hangs up
-            return _Client(f"http://{address}")
-        dashboard = GcsClient(address=address).internal_kv_get(
-            ray_constants.DASHBOARD_ADDRESS.encode(), ray_constants.KV_NAMESPACE_DASHBOARD, CONNECT_TIMEOUT_S
-        )
-        if not dashboard:
+            is_here = peer == probe.getsockname()[0] or is_loopback(peer)
+        with contextlib.suppress(ConnectionError):  # the head's own port speaks gRPC, and hangs up
+            return self._connect(f"http://{address}")
+        if not (dashboard := ray_internals.dashboard_of(address, CONNECT_TIMEOUT_S)):
             raise ConfigError(f"The head at {self._name} has no dashboard. Start it with --include-dashboard=true.")
-        url = f"http://{dashboard.decode()}"
-        if _is_loopback(urlsplit(url).hostname or "") and not is_here:  # here, that port is someone else's
+        if is_loopback(dashboard.lstrip("[")) and not is_here:  # here, that port is someone else's
             raise ConfigError(
-                f"The dashboard of {self._name} listens only on the head's own {dashboard.decode()}."
+                f"The dashboard of {self._name} listens only on the head's own {dashboard}."
                 " Forward that port with `ssh -L` and give its URL, or start the head with --dashboard-host=0.0.0.0."
             )
-        return _Client(url)
+        return self._connect(f"http://{dashboard}")
+
+    def _call(self, method: Callable[..., Answer], *arguments: Any, **options: Any) -> Answer:
+        with self._explained():
+            return _within(ANSWER_TIMEOUT_S, method, *arguments, **options)
 
     @contextlib.contextmanager
     def _explained(self, kind: type[RaymoeError] = RaymoeError) -> Iterator[None]:
@@ -158,20 +152,22 @@ class Jobs:
             raise kind(f"No answer from Ray Jobs at {self._name} ({reason}). Its usual port is 8265.") from None
 
 
-class _Client(JobSubmissionClient):
-    """Ray's client lets RAY_ADDRESS overrule the address that it is given, and would wait for an answer for ever."""
+def _within(seconds: float, function: Callable[..., Answer], *arguments: Any, **options: Any) -> Answer:
+    """Ray's client takes no timeout, and would wait for an answer for ever."""
+    answer: Future[Answer] = Future()
 
-    def __init__(self, url: str) -> None:
-        for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        SubmissionClient.__init__(self, url)
-        answer = self._do_request("GET", "/api/version", timeout=CONNECT_TIMEOUT_S)
-        answer.raise_for_status()
-        self._server_ray_version = answer.json()["ray_version"]
+    def call() -> None:
+        try:
+            answer.set_result(function(*arguments, **options))
+        except Exception as error:
+            answer.set_exception(error)
 
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
-        options.setdefault("timeout", (CONNECT_TIMEOUT_S, ANSWER_TIMEOUT_S))
-        return super()._do_request(method, endpoint, **options)
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not answer.done():
+        raise TimeoutError(f"silent for {seconds:g} s")
+    return answer.result()
 
 
 def _shown(details: JobDetails) -> Job:
@@ -193,7 +189,3 @@ def _without_keys(details: JobDetails) -> str:
         if value and re.search("KEY|TOKEN|SECRET", name):
             message = message.replace(value, "***")
     return message
-
-
-def _is_loopback(host: str) -> bool:
-    return host.startswith(("127.", "::1", "localhost"))

@@ -31,9 +31,11 @@ def look(environment: dict[str, str], folders: dict[str, str], files: list[str],
     found: dict[str, Any] = {"versions": versions(), "unseen": [file for file in files if not os.access(file, os.R_OK)]}
     try:
         from raymoe.cluster.placement import this_machine
+        from raymoe.cluster.private import unhide_extras
         from raymoe.storage import StoragePath, reason
     except ImportError as error:
         return found | {"broken": f"cannot import raymoe ({error})"}
+    unhide_extras()
     found["gpus"], found["folders"] = this_machine().gpus, {}
     for key, folder in folders.items():
         verb = "see"

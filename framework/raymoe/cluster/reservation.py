@@ -12,6 +12,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from raymoe.cluster.placement import Machine, Placement
+from raymoe.cluster.ray_internals import draining_nodes, free_resources
 from raymoe.config import TrainingError
 from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
@@ -36,7 +37,7 @@ def survey() -> list[Node]:
     One that is about to end counts as having ended.
     """
     entries = [entry for entry in ray.nodes() if entry["Alive"]]
-    free, leaving = ray._private.state.available_resources_per_node(), draining()
+    free, leaving = free_resources(), draining_nodes()
     with ThreadPoolExecutor(32) as pool:
         refusals = list(pool.map(_refuses, entries))
     return [
@@ -54,11 +55,6 @@ def survey() -> list[Node]:
 
 def living() -> list[Node]:
     return sorted((node for node in survey() if node.alive), key=lambda node: node.name)
-
-
-def draining() -> set[str]:
-    """The ids of those that are about to end: `ray start` got SIGTERM, or an autoscaler was told of a preemption."""
-    return set(ray._private.state.state.get_draining_nodes())
 
 
 def _name(entry: dict[str, Any]) -> str:

@@ -12,7 +12,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raymoe.cluster.failures import Failure, WorkerInfo, diagnose
 from raymoe.cluster.placement import rank_order
-from raymoe.cluster.reservation import Reservation, draining, living
+from raymoe.cluster.ray_internals import draining_nodes
+from raymoe.cluster.reservation import Reservation, living
 from raymoe.cluster.worker import Ended, Worker
 from raymoe.config import RaymoeError
 from raymoe.signals import Signals
@@ -51,7 +52,7 @@ class Supervisor:
             self._gather([each.begin.remote(function, rank, point, paced) for rank, each in enumerate(self._actors)])
             results = self._watch(paced)
         finally:
-            for actor in self._actors:  # removing their group would let them linger, and write beside their heirs
+            for actor in self._actors:  # removing their group would let them linger, and write beside the next group
                 ray.kill(actor)
             self._report.check()
         self._signals.check(orderly=True)
@@ -149,7 +150,7 @@ class Supervisor:
         """Ray holds a node that is about to end for as long as it has work, up to a limit."""
         if self._stopping or not self._heeds_stop or self._clock - self._looked < TICK_S:
             return
-        self._looked, leaving = self._clock, draining()
+        self._looked, leaving = self._clock, draining_nodes()
         if ray.get_runtime_context().get_node_id() in leaving:
             self._signals.note(signal.SIGTERM)
         elif ranks := [rank for rank, worker in enumerate(self._workers) if worker.node in leaving]:

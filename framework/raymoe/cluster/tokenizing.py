@@ -1,10 +1,8 @@
-"""Tokenises a large source on all the nodes of a cluster, with Ray Data. The driver alone writes the cache."""
+"""Tokenises a large source on all the nodes of a cluster, as Ray tasks. The driver alone writes the cache."""
 
+import collections
 import dataclasses
-import functools
-import logging
 import os
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +13,9 @@ from raymoe.output import tell
 
 WORTH_SPREADING = 256 << 20  # bytes of files
 SHARE = 16 << 20  # bytes of files for one task
-BLOCK = 16 << 20  # bytes of tokens that a task hands over at once
+EXPANSION = 8  # bytes of tokens for a byte of a file, which may be compressed
+
+Result = Chunk | ConfigError | tuple[Extent, ...]
 
 
 def tokenize_on_ray(job: Job) -> Iterator[Chunk]:
@@ -50,36 +50,37 @@ def _shares(job: Job) -> Iterator[tuple[Extent, ...]]:
         yield tuple(share)
 
 
-def _results(job: Job, shares: list[tuple[Extent, ...]]) -> Iterator[Chunk | ConfigError | tuple[Extent, ...]]:
-    import ray.data  # it brings pandas, which small corpora need not wait for
+def _results(job: Job, shares: list[tuple[Extent, ...]]) -> Iterator[Result]:
+    """In order. Tasks run ahead of the reader as far as the cores and Ray's object store allow."""
+    import ray
 
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    sizes = {extent.file: extent.stop for extent in job.extents}
-    # Ray Data would make columns of any other value, and types of its own choice.
-    tasks = [{"task": pickle.dumps((share, [sizes[extent.file] for extent in share]))} for share in shares]
-    dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks))
-    context = dataset.context
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.target_max_block_size = BLOCK
-    work = functools.partial(_work, dataclasses.replace(job, extents=()))
+    resources, sizes = ray.cluster_resources(), {extent.file: extent.stop for extent in job.extents}
+    largest = max(sum(extent.stop - extent.start for extent in share) for share in shares)
+    ahead = min(2 * resources.get("CPU", 1), resources["object_store_memory"] // (EXPANSION * largest))
+    task: Any = ray.remote(_work)
+    stored_job = ray.put(dataclasses.replace(job, extents=()))
+    running: collections.deque[Any] = collections.deque()
     try:
-        for batch in dataset.flat_map(work).iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from (pickle.loads(result.as_py()) for result in batch["result"])
+        for count, share in enumerate(shares, 1):
+            running.append(task.remote(stored_job, share, [sizes[extent.file] for extent in share]))
+            while running and (len(running) >= ahead or count == len(shares)):
+                yield from map(ray.get, running[0])
+                running.popleft()
     except ray.exceptions.RayError as error:
         reason = str(error).strip().rpartition("\n")[2]
         raise TrainingError(f"Tokenising {job.extents[0].key} failed on the cluster: {reason}") from error
+    finally:
+        for results in running if ray.is_initialized() else ():
+            ray.cancel(results)
 
 
-def _work(job: Job, row: dict[str, Any]) -> Iterator[dict[str, bytes]]:
+def _work(job: Job, extents: tuple[Extent, ...], sizes: list[int]) -> Iterator[Result]:
     """Gives a bad record as a result, so that the user hears of the first one, as on one machine."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Ray already runs a task on each core
-    extents, sizes = pickle.loads(row["task"])
     if [extent.file.stat().st_size if os.path.isfile(extent.file) else None for extent in extents] != sizes:
-        yield {"result": pickle.dumps(extents)}
+        yield extents
         return
     try:
-        for chunk in tokenize_here(dataclasses.replace(job, extents=extents)):
-            yield {"result": pickle.dumps(chunk)}
+        yield from tokenize_here(dataclasses.replace(job, extents=extents))
     except ConfigError as error:
-        yield {"result": pickle.dumps(error)}
+        yield error

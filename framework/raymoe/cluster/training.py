@@ -87,8 +87,10 @@ def _resized(layout: Config, full: Config) -> Notice:
 
 
 def _work(run: Run, folder: str, device: "torch.device", report: Report, stop: Callable[[], bool]) -> dict[str, Any]:
-    from raymoe.cluster.worker import progress
-    from raymoe.train.loop import run_worker  # here, so that only the workers import torch
+    from raymoe.cluster.worker import importing, progress
+
+    with importing():
+        from raymoe.train.loop import run_worker  # here, so that only the workers import torch
 
     if run.config.targets():  # the user's own code may lie in the driver's working folder
         sys.path.append(folder)

@@ -5,6 +5,7 @@ An idle main thread would run Ray's own loop, which takes the GIL from the train
 
 import contextlib
 import datetime
+import gc
 import ipaddress
 import os
 import queue
@@ -13,9 +14,10 @@ import socket
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,6 +25,7 @@ import ray
 
 from raymoe.cluster.failures import Failure, WorkerInfo, describe
 from raymoe.cluster.placement import Placement
+from raymoe.cluster.private import unhide_extras
 from raymoe.signals import STOPS
 from raymoe.train.events import Event
 
@@ -67,12 +70,15 @@ class Worker:
         self._stopping = self._heeds_stop = False
         self._signalled: int | None = None
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)  # Ray's daemons may block them, and pass their mask on
+        unhide_extras()
         self._executor = ThreadPoolExecutor(1)
         self._thread = self._executor.submit(threading.get_ident).result()
         self._host = ray.util.get_node_ip_address()
         gpu = next(map(str, ray.get_gpu_ids()), None)
-        log = ray._private.worker.global_worker.get_err_file_path()
-        self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), pid=os.getpid(), gpu=gpu, log=log)
+        context = ray.get_runtime_context()
+        logs = Path(context.get_temp_dir(), context.get_session_name(), "logs")
+        log = logs / f"worker-{context.get_worker_id()}-{context.get_job_id()}-{os.getpid()}.err"
+        self._info = WorkerInfo(context.get_node_id(), pid=os.getpid(), gpu=gpu, log=str(log))
 
     def info(self) -> WorkerInfo:
         return self._info
@@ -113,7 +119,8 @@ class Worker:
         gpu = self._info.gpu
         if gpu is not None:  # NCCL takes the direct path only to GPUs that the process can see
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
-        import torch
+        with importing():
+            import torch
 
         torch.set_num_threads(self._placement.threads)
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", node_gpus.index(gpu))
@@ -132,6 +139,17 @@ class Worker:
         self._heeds_stop = True
         progress.set()
         return self._stopping or self._signalled is not None
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """While torch loads, the cycle collector would pass again and again over modules that stay to the end."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def open_rendezvous(host: str, folder: str, one_node: bool) -> Rendezvous:

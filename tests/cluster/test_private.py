@@ -2,23 +2,67 @@
 
 import contextlib
 import ipaddress
+import json
 import os
+import re
 import signal
 import socket
+import sys
 import time
-from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import ray
 
 from raymoe.cluster import Cluster, Interrupted
 from raymoe.config import ClusterConfig, ConfigError, TrainingError
 from raymoe.train.events import Logged
-from tests.launch.commands import command_of, eventually
+from tests.launch.commands import Launch, command_of, eventually
+
+pytestmark = pytest.mark.slow
+
+# Each Python process of the cluster notes the hosts that it reaches for, and is kept from any that is not loopback.
+WATCHER = """
+import gc, json, os, sys
+
+def note(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
+        host = arguments[0]
+    else:
+        return
+    write(host)
+    if host not in {loopback!r}:
+        raise OSError("This test allows only loopback.")
+
+def write(host):
+    with open({log!r}, "a") as log:
+        print(json.dumps([" ".join(sys.orig_argv), host]), file=log)
+
+write(None)
+sys.addaudithook(note)
+gc.set_threshold(100_000)
+"""
+LOOPBACK = (None, "127.0.0.1", "::1", "localhost")
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def user(tmp_path_factory):
+    """With an empty home, and none of the settings that would keep a stock Ray to itself."""
+    home, site = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text(WATCHER.format(log=str(site / "hosts"), loopback=LOOPBACK))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("RAY_", "GLOO_"))]:
+            patch.delenv(name)
+        patch.setenv("HOME", str(home))
+        patch.setattr(sys, "path", [str(site), *sys.path])
+        yield SimpleNamespace(home=home, hosts=site / "hosts")
+
+
+@pytest.fixture(scope="module")
+def cluster(user):
     with Cluster() as cluster:
         yield cluster
 
@@ -34,6 +78,7 @@ def run(cluster, function, report=lambda _: None, **keys):
 @pytest.fixture(scope="module")
 def healthy(cluster):
     def look_around(device, report, stop):
+        import aiohttp  # noqa: F401  # it is hidden from Ray's daemons alone
         import torch
         import torch.distributed as dist
 
@@ -49,7 +94,7 @@ def healthy(cluster):
             "sum": int(total),
             "threads": torch.get_num_threads(),
             "home": os.environ["HOME"],
-            "ray_home": psutil.Process().parent().environ()["HOME"],
+            "address": ray.get_runtime_context().gcs_address,
             "hosts": {end.ip for port in ports for end in (port.laddr, port.raddr) if end},
         }
 
@@ -86,9 +131,22 @@ def test_ray_and_gloo_use_only_loopback(healthy):
     assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts), hosts
 
 
-def test_ray_has_a_scratch_home_and_workers_the_real_one(healthy):
-    result = healthy[0][0]
-    assert result["home"] == str(Path.home()) != result["ray_home"]
+def test_no_process_reaches_for_another_host(healthy, user):
+    noted = [json.loads(line) for line in user.hosts.read_text().splitlines()]
+    assert any("dashboard.py" in process for process, _ in noted)  # in a stock Ray, it asks which cloud it is on
+    assert any(host for _, host in noted)
+    assert [(process, host) for process, host in noted if host not in LOOPBACK] == []
+
+
+def test_workers_have_the_users_home_and_nothing_is_written_there(healthy, user):
+    assert healthy[0][0]["home"] == str(user.home)
+    assert list(user.home.iterdir()) == []
+
+
+def test_a_driver_without_the_token_is_turned_away(healthy, tmp_path):
+    with Launch(tmp_path, f"cluster.address={healthy[0][0]['address']}") as launch:
+        assert launch.finish().code == 2
+    assert re.fullmatch(r"Error: Cannot join the Ray cluster .*token.*", launch.output)
 
 
 def test_a_worker_that_raises_is_shown_with_its_own_error_and_its_peer_is_ended(cluster):
@@ -130,11 +188,11 @@ def test_a_stalled_worker_is_named_with_the_place(cluster):
             time.sleep(600)
         dist.barrier()
 
-    with pytest.raises(TrainingError, match=r"^Worker 1 .* hung: it is in stall_on_one at .*\n.*timeout_s=3\."):
-        run(cluster, stall_on_one, timeout_s=3)
+    with pytest.raises(TrainingError, match=r"^Worker 1 .* hung: it is in stall_on_one at .*\n.*timeout_s=2\."):
+        run(cluster, stall_on_one, timeout_s=2)
 
 
-def test_a_killed_worker_is_named_with_its_stderr_tail(cluster, capfd):
+def test_a_killed_worker_is_named_with_the_end_of_its_stderr(cluster, capfd):
     def die_on_one(device, report, stop):
         import torch.distributed as dist
 
