@@ -23,7 +23,7 @@ from raymoe_launch.report.metrics import CURVES, SAMPLES, Curve, read_metrics
 from raymoe_launch.report.pages import run_page
 from raymoe_launch.sweep_folder import SweepFolder
 from tests.inference.trained import launch, train_run, write_tokenizer
-from tests.runs import outcome, small
+from tests.runs import outcome
 
 HOSTILE = "\"'><script>alert(1)</script><u>&amp;"
 BRANCHING = {"model.moe.capacity_factor": 0.5, "model.depth.skip": 0.4, "model.layer_drop": 0.3, "data.packing": False}
