@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from raymoe.cluster import Cluster
 from raymoe.config import Config, RaymoeError
 from raymoe.testing.findings import Comparison, Coverage, Findings
-from raymoe.testing.shrink import changes, shrink
+from raymoe.testing.shrink import changes, reads_datasets, shrink
 from raymoe.train.events import Report
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def show(findings: Findings, config: Config) -> None:
 
 def _described(coverage: Coverage, config: Config) -> str:
     events = {
-        f"{coverage.tokens} tokens of made-up text": True,
+        f"{coverage.tokens} tokens of {'your rows' if reads_datasets(config) else 'made-up text'}": True,
         f"{coverage.pads} pads": coverage.pads,
         f"{coverage.unscored} unscored targets": coverage.unscored,
         f"{coverage.dropped} dropped routes": coverage.dropped,

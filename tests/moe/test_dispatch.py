@@ -1,5 +1,6 @@
 """The layer with its experts spread over real gloo workers, against the reference on one process."""
 
+import copy
 import functools
 
 import pytest
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 
 from raymoe import GradientSync, Layout, MoE, gradients
 from raymoe.config import ConfigError, TrainingError
+from raymoe.moe.dispatch import ExpertTable
 from raymoe.testing.reference import reference_moe
 
 layout_of = functools.cache(Layout)
@@ -129,3 +131,45 @@ def mismatched():
 
 def test_a_group_that_does_not_fit_is_refused(workers):
     assert all("group=layout.expert_group" in message for message in workers(2).run(mismatched))
+
+
+def foreign_routes():
+    """From a router that is not ours: any ids that differ within a token, and any gates."""
+    torch.manual_seed(2)
+    layer, x = MoE(6, 5, 8, 2).double(), torch.randn(14, 6, dtype=torch.float64)
+    return layer.experts, x, torch.rand(14, 8).topk(3).indices, torch.randn(14, 3, dtype=torch.float64)
+
+
+def through_a_table(ids):
+    (experts, *inputs), rank = foreign_routes(), dist.get_rank()
+    stacks = [stack.detach()[ids[rank]] for stack in experts.parameters()]
+    experts.shard(layout_of(2).expert_group)
+    experts.table, experts.w_in.data, experts.w_out.data = ExpertTable(ids), *stacks
+    x, expert_ids, gates = (each.chunk(2)[rank].clone() for each in inputs)
+    y = experts(x.requires_grad_(), expert_ids, gates.requires_grad_())
+    y.sin().sum().backward()
+    return y.detach(), x.grad, gates.grad, experts.w_in.grad
+
+
+@pytest.mark.parametrize("ids", [[[0, 1, 2, 3], [4, 5, 6, 7]], [[6, 1, 4, 3], [0, 7, 5, 2]]])
+def test_experts_take_any_routers_choices_wherever_the_table_puts_them(workers, ids):
+    experts, x, expert_ids, gates = foreign_routes()
+    a, b = torch.einsum("td,tkhd->tkh", x.requires_grad_(), experts.w_in[expert_ids]).chunk(2, dim=-1)
+    y = torch.einsum("tk,tkh,tkdh->td", gates.requires_grad_(), a * a.sigmoid() * b, experts.w_out[expert_ids])
+    y.sin().sum().backward()
+    for rank, found in enumerate(workers(2).run(through_a_table, ids)):
+        expected = *(each.detach().chunk(2)[rank] for each in (y, x.grad, gates.grad)), experts.w_in.grad[ids[rank]]
+        assert_close(found, expected, rtol=1e-11, atol=1e-13)
+
+
+def copied_and_changed():
+    group = layout_of(2).expert_group
+    layer, x = MoE(8, 8, 2, 2, group=group, seed=0), torch.randn(2, 3, 8)
+    twin, before = copy.deepcopy(layer), layer(x)[0]
+    layer.experts.w_out.detach().zero_()
+    assert twin.experts.group is group and torch.equal(twin(x)[0], before) and not layer(x)[0].any()
+    return twin.state_dict()["experts.w_out"].full_tensor()
+
+
+def test_a_deep_copy_of_a_sharded_layer_has_its_own_weights_in_the_same_group(workers):
+    assert_close(workers(2).run(copied_and_changed), [MoE(8, 8, 2, 2, seed=0).experts.w_out.detach()] * 2)

@@ -12,7 +12,7 @@ from raymoe.data import Corpus
 from raymoe.testing.diagnosis import SUSPECTS, likely_causes, symptom
 from raymoe.testing.findings import DELTA, TRUNCATION, Comparison, Findings, Group, resolution
 from raymoe.testing.shrink import shrink
-from raymoe.testing.trial import Trial, made_up_corpus
+from raymoe.testing.trial import Trial, trial_corpus
 from raymoe.train.parallelize import check_model_keys
 
 DIRECTIONS = 2
@@ -37,7 +37,7 @@ def check_gradients(config: Config, device: torch.device | str = "cpu") -> Findi
     check_model_keys(config)
     config, device = shrink(config), torch.device(device)
     with tempfile.TemporaryDirectory(prefix="raymoe-gradcheck-") as folder:
-        corpus = made_up_corpus(config, Path(folder))
+        corpus = trial_corpus(config, Path(folder))
         trial = Trial(config, corpus, device)
         versus = AgainstReference(trial)
         # The reference has no dropout or noise, so only finite differences see the gradient with them.

@@ -35,7 +35,14 @@ def shrink(config: Config) -> Config:
         "train.callbacks": None,
         "optim.custom": None,
     }
+    if reads_datasets(config):
+        del small["model.seq_len"], small["model.vocab"], small["data.tokenizer"]
     return Config.from_flat(config.flat() | small)
+
+
+def reads_datasets(config: Config) -> bool:
+    """The user's model or loss may need fields that only the user's rows have."""
+    return bool(config.data.named_datasets() and (config.model.custom or config.train.loss))
 
 
 def changes(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, prepare_corpus
+from raymoe.data.own_dataset import open_datasets
 from raymoe.model.decoder import Decoder
 from raymoe.model.interface import moe_layers
 from raymoe.moe.router import build_router, named_router
@@ -20,6 +21,7 @@ from raymoe.parallel.mesh import Layout
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.findings import DELTA, Coverage, has_pairs
 from raymoe.testing.reference import reference_losses
+from raymoe.testing.shrink import reads_datasets
 from raymoe.testing.whole import WholeModel
 from raymoe.train.loss import MicroBatch, forward
 from raymoe.train.metrics import mean_losses
@@ -29,8 +31,12 @@ from raymoe.train.trainer import Trainer
 STEPS_TRIED = 200
 
 
-def made_up_corpus(config: Config, folder: Path) -> Corpus:
+def trial_corpus(config: Config, folder: Path) -> Corpus:
     """Documents or pairs of random letters. Without packing, most leave pads in their row and some fill it."""
+    if reads_datasets(config):
+        own = [{"dataset": source.dataset} for source in config.data.named_datasets().values()]
+        config = replace(config, data=DataConfig(sources=own))
+        return open_datasets(config, prepare_corpus(config.data, folder / "tokens"))
     draw = random.Random(derive_seed(config.seed, "gradcheck text"))
     lengths = [draw.randint(1, config.model.seq_len) for _ in range(500)]
     texts = ["".join(draw.choices(string.ascii_letters, k=n)) for n in lengths]

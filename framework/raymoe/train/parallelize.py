@@ -52,6 +52,8 @@ def _asked_for(target: Target, config: Config) -> dict[str, Any]:
 def check_model_keys(config: Config) -> None:
     """Refuses a `model.*` key that the user's own model would never see."""
     for target in Target.all_of("model.custom", config.model.custom):
+        if config.train.compile and config.model.memory == "recompute":
+            raise ConfigError(f"train.compile=true would have no effect on {target}, whose blocks rerun uncompiled.")
         seen, defaults = {*_asked_for(target, config), *_APPLIED_FROM_OUTSIDE}, ModelConfig().resolved().flat()
         for key, value in config.model.resolved().flat().items():
             argument = "capacity" if key == "model.moe.capacity_factor" else key.split(".")[1]
