@@ -1,7 +1,7 @@
 """Every use of what PyTorch keeps private, each for a guarantee that its public API cannot give.
 
 tests/test_torch_private.py fails when one moves. Most are looked up only when called, so that a move in a later
-PyTorch breaks one feature and not the import.
+PyTorch breaks one feature and not the import. The one other is `Router._apply`, an override that torch's RNNs use too.
 """
 
 import logging
@@ -35,6 +35,20 @@ def backward_retains_graph() -> bool:
 def compiler_is_imported() -> bool:
     """Until then nothing is compiled, and `set_stance` would spend seconds on the import."""
     return "torch._dynamo" in sys.modules
+
+
+def allow_recompiles(more: int) -> None:
+    """`torch.compiler.config` has no such limit in PyTorch 2.11."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit += more
+
+
+def place_in_file(name: str, offset: int, length: int) -> object:
+    """What `dcp.load` needs in a checkpoint's `.metadata`. raymoe itself reads index.json."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(name, offset, length)
 
 
 def innermost_function_mode() -> object:

@@ -203,7 +203,8 @@ def test_a_stop_on_one_worker_ends_all_and_each_hears_the_same(workers, keyed, t
 
 
 def test_a_stopped_run_is_finished_until_its_callback_goes_and_can_be_forked(keyed):
-    assert quietly(config := keyed(EARLY))["step"] == 6
+    config = keyed(EARLY)
+    assert quietly(config)["step"] == 6
     curve = records(config)
     assert quietly(config)["step"] == 6 and records(config) == curve
     assert quietly(keyed({"run.fork_from": config.run.dir}, name="fork"))["step"] == 8

@@ -83,7 +83,8 @@ def _initialize(
                 f"Nothing initialises {name}. Give {owner} a reset_parameters() that sets all of it, and takes any"
                 " random numbers from torch's default generator."
             )
-    part._apply(lambda tensor: tensor.to(device), recurse)
+    for tensor in _tensors(part, prefix, recurse).values():  # `part.to` would move its children too
+        tensor.data = tensor.data.to(device)
 
 
 def _children_first(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:

@@ -20,13 +20,13 @@ from torch.distributed.checkpoint import (
     Metadata,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from raymoe.migrations import encode_stored, read_index
 from raymoe.run.io_group import IOGroup
 from raymoe.run.store import INDEX, TORCH_INDEX
 from raymoe.storage import BLOCK, StoragePath
+from raymoe.torch_private import place_in_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Plan:
                     {"start": whole.chunk.offsets, "shape": whole.chunk.sizes}
                     | {"file": shard.name, "offset": start, "bytes": end - start}
                 )
-                places[item.index] = _StorageInfo(shard.name, start, end - start)
+                places[item.index] = place_in_file(shard.name, start, end - start)
         return {
             INDEX: encode_stored("index", {"tensors": tensors}),
             TORCH_INDEX: pickle.dumps(dataclasses.replace(self._metadata, storage_data=places)),
