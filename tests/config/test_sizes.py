@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from raymoe.config import Config
 from raymoe.config.sizes import describe, sizes
 from raymoe.model.decoder import Decoder
+from tests.runs import drawn
 
 
 def random_model(seed, **changes):
@@ -55,9 +56,9 @@ def test_the_names_shapes_and_sizes_are_those_of_the_real_parameters(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_flops_are_those_that_pytorch_counts(seed):
     config = random_model(seed, **{"depth.skip": 0.0})
-    model = Decoder(config, seed=0).materialize(torch.device("cpu"), torch.float64)
+    model = drawn(Decoder(config, seed=0))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, config.seq_len, dtype=torch.int64))
+        model(torch.zeros(1, config.seq_len, dtype=torch.int64)).logits.sum()
     counts = counter.get_flop_counts()["Global"]
     forward = counter.get_total_flops() - counts[torch.ops.aten.bmm] // 2  # it counts attention's masked half too
     assert sizes(config).flops_per_token * config.seq_len == 3 * forward

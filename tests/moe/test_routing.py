@@ -213,11 +213,11 @@ def test_truncation_by_score_keeps_each_sequences_best_and_then_its_first():
 def test_earlier_requests_count_against_capacity():
     layer, x = MoE(6, 5, 4, 2, 3).double(), torch.randn(3, 9, 6).double()
     first, _, stats = layer(x[:, :5])
-    rest, _, more = layer(x[:, 5:], _taken=stats.requests)
+    rest, _, more = layer(x[:, 5:], taken=stats.requests)
     assert more.dropped > layer(x[:, 5:])[2].dropped
     assert_close(torch.cat([first, rest], 1), layer(x)[0], **EXACT)
     with pytest.raises(ConfigError, match="not causal"):
-        MoE(6, 5, 4, 2, 3, truncate="score").double()(x, _taken=stats.requests)
+        MoE(6, 5, 4, 2, 3, truncate="score").double()(x, taken=stats.requests)
 
 
 def test_noise_is_for_training_only_and_forward_moves_no_state():
@@ -312,12 +312,12 @@ def test_a_bad_target_is_named(router, message):
 
 
 def test_a_config_finds_a_routers_module_in_the_working_folder_and_imports_nothing(tmp_path, monkeypatch):
-    config = MoEConfig(router={"_target_": "untrusted.Mine"})
+    (target,) = MoEConfig(router={"_target_": "untrusted.Mine"}).targets()
     with pytest.raises(ConfigError, match="there is no module untrusted in the working folder"):
-        config.check_router_is_here()
+        target.check_is_here()
     (tmp_path / "untrusted.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
-    config.check_router_is_here()
+    target.check_is_here()
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,8 @@ def assert_installable(command):
 
 def assert_reaches_for_the_cluster(*words):
     """It gets as far as the dashboard, which is a closed port of this test's."""
-    with socket.socket() as closed:
+    with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", "as the page exports it")
         closed.bind(("127.0.0.1", 0))
         address = f"cluster.address=http://127.0.0.1:{closed.getsockname()[1]}"
         assert "Connection refused" in launch(*words, address, code=2)

@@ -1,5 +1,6 @@
 """The user's own model, loss, dataset, optimizer and callbacks, through the names that docs/extending.md shows."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -111,12 +112,12 @@ def test_all_five_examples_train_on_two_ray_workers_and_resume_on_one(ray_cluste
     sums = {"data.path": None, "data.packing": True, "data.dataset": {"_target_": "examples.own_dataset.Sums"}}
     own = CONV | distillation | sums | LION | EARLY | {"checkpoint.every": 3, "checkpoint.background": False}
     quietly(unbroken := keyed(own, name="unbroken"))
-    train_on_ray(config := keyed(own, ray_cluster.keys, SPLIT, {"checkpoint.keep": 9}), lambda event: None)
+    train_on_ray(config := keyed(own, ray_cluster.keys, SPLIT, {"checkpoint.keep": 9}))
     assert_same_curve(config, unbroken)
     for later in sorted(Path(config.run.dir, "checkpoints").iterdir())[2:]:  # back to step 3, after one validation
         shutil.rmtree(later)
     events = []
-    train_on_ray(keyed(own, ray_cluster.keys), events.append)
+    train_on_ray(keyed(own, ray_cluster.keys), lambda run: contextlib.nullcontext(events.append))
     assert [event.record["step"] for event in events if isinstance(event, Logged)] == [4, 5, 6]
     assert_same_curve(config, unbroken)
 

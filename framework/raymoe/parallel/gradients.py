@@ -30,6 +30,9 @@ class GradientSync:
     """
 
     def __init__(self, model: nn.Module, layout: Layout, *, bucket_mb: float = 25.0, overlap: bool = True) -> None:
+        for module in model.modules():  # after a forward with no backward, FSDP may still show its gathered copies
+            if hasattr(module, "reshard"):
+                module.reshard()  # type: ignore[operator]
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._overlap = overlap
         self.meter = Meter()

@@ -45,14 +45,15 @@ def transfers(work: Workload) -> list[Transfer]:
     config, model, size = work.config, work.config.model, work.architecture.sizes
     found = [_tokens(work)] if config.parallel.expert > 1 and model.moe_layers else []
     times = work.micro_batches
-    for parameters, units, workers, stride in (
-        (size.dense, len(work.branches) + 1, config.cluster.workers, 1),
-        (size.experts / config.parallel.expert, model.moe_layers, config.replicas, config.parallel.expert),
+    for parameters, kept, units, workers, stride in (
+        (size.dense, work.architecture.outer.dense_size, len(work.branches) + 1, config.cluster.workers, 1),
+        (size.experts / config.parallel.expert, 0, model.moe_layers, config.replicas, config.parallel.expert),
     ):
         whole = parameters * work.wide
         lap = whole * (workers - 1) / workers  # a ring gathers or reduces in one lap, and all-reduces in two
         if lap and config.parallel.shard:  # for each micro-batch: gather for forward, gather for backward, reduce
-            found.append(Transfer("gather", 2 * times * lap, 2 * times * units, workers, stride))
+            gathers = times * (2 * units - bool(kept))  # what lies outside the blocks stays gathered for backward
+            found.append(Transfer("gather", times * lap * (2 - kept / parameters), gathers, workers, stride))
             found.append(Transfer("reduce_scatter", times * lap, times * units, workers, stride))
         elif lap:
             buckets = min(2 * units, 1 + whole // (config.parallel.bucket_mb * 2**20))  # a matrix is never cut
