@@ -75,7 +75,7 @@ def fake_tensors() -> Iterator[Callable[[Tensor], Tensor]]:
     """Fake mode, without the ways in which it still reaches real memory or other ranks. Yields a maker of fakes."""
     fakes = torch._subclasses.fake_tensor
 
-    class Sandbox(fakes.FakeTensorMode):  # type: ignore[name-defined]
+    class Sandbox(fakes.FakeTensorMode):
         def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
             if "c10d" in func.namespace:
                 raise RuntimeError("a probe enters no collective")

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from raymoe.config import ConfigError
 from raymoe.config.keys import key
@@ -19,6 +19,7 @@ from raymoe_launch.loading import TRUSTED, RunOptions, note
 
 if TYPE_CHECKING:  # what is refused is refused before torch is loaded
     from raymoe.inference import TrainedModel
+    from raymoe.model.decoder import Decoder
 
 
 CAPACITY = "model.moe.capacity_factor"
@@ -81,7 +82,12 @@ def main(arguments: Sequence[str]) -> None:
         else:
             note("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
         trained = _compare_losses(saved, step) if drops else load_model(saved, step, device=torch.device("cpu"))
-        write_model(trained.model, config, folder, torch.bfloat16 if options.precision == "bf16" else torch.float32)
+        write_model(
+            cast("Decoder", trained.model),
+            config,
+            folder,
+            torch.bfloat16 if options.precision == "bf16" else torch.float32,
+        )
     print(f"Wrote step {step} to {options.to} as {config['architectures'][0]}, in {options.precision}.")
 
 

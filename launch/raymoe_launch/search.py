@@ -154,6 +154,9 @@ def _listed(key: str, values: Any) -> tuple[Any, ...]:
 
 
 def _suggest(trial: "optuna.Trial", key: str, values: Any) -> Any:
+    low: Any
+    high: Any
+    options: dict[str, Any]
     if isinstance(values, IntervalSweep):
         low, high, options = values.start, values.end, {"log": "log" in values.tags}
     elif isinstance(values, RangeSweep):

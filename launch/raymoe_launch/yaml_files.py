@@ -74,7 +74,7 @@ class YamlFolder(ConfigSource):
         return self._file(config_path).is_file()
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        patterns = {ObjectType.GROUP: "*/", ObjectType.CONFIG: "*.yaml"}
+        patterns: dict[ObjectType | None, str] = {ObjectType.GROUP: "*/", ObjectType.CONFIG: "*.yaml"}
         return sorted(path.stem for path in self._inside(config_path).glob(patterns.get(results_filter, "*")))
 
     def _inside(self, path: str) -> Path:

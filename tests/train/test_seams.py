@@ -27,7 +27,7 @@ from raymoe.train.trainer import Trainer
 from tests.inference.trained import launch, train_run
 from tests.runs import CPU, small
 from tests.train.own import named
-from tests.whole_runs import Crash
+from tests.whole_runs import Crash, checkpoint
 
 ROOT = Path(__file__).parents[2]
 CONV = {"model.custom": {"_target_": "examples.own_model.ConvMoE", "window": 3}, "model.heads": 4}
@@ -112,10 +112,9 @@ def test_all_five_examples_train_on_two_ray_workers_and_resume_on_one(ray_cluste
     sums = {"data.path": None, "data.packing": True, "data.dataset": {"_target_": "examples.own_dataset.Sums"}}
     own = CONV | distillation | sums | LION | EARLY | {"checkpoint.every": 3, "checkpoint.background": False}
     quietly(unbroken := keyed(own, name="unbroken"))
-    train_on_ray(config := keyed(own, ray_cluster.keys, SPLIT, {"checkpoint.keep": 9}))
+    train_on_ray(config := keyed(own, ray_cluster.keys, SPLIT))
     assert_same_curve(config, unbroken)
-    for later in sorted(Path(config.run.dir, "checkpoints").iterdir())[2:]:  # back to step 3, after one validation
-        shutil.rmtree(later)
+    shutil.rmtree(checkpoint(config.run.dir, 6))  # back to step 3, after one validation
     events = []
     train_on_ray(keyed(own, ray_cluster.keys), lambda run: contextlib.nullcontext(events.append))
     assert [event.record["step"] for event in events if isinstance(event, Logged)] == [4, 5, 6]

@@ -86,7 +86,7 @@ def node_environment(home: Path) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         # Workers import what the driver does, though their HOME is another when Python starts.
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [hiding, *sys.path])),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [str(hiding), *sys.path])),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     return _LEAN | _LIKE_A_PLAIN_PROCESS | inherited | private

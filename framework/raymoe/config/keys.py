@@ -90,7 +90,7 @@ class Section:
 
     @classmethod
     def roles(cls) -> dict[str, Role]:
-        roles = {}
+        roles: dict[str, Role] = {}
         for field in dataclasses.fields(cls):
             if section := _section_type(field):
                 roles |= section.roles()

@@ -55,7 +55,9 @@ class Experts(ExpertShard):
                 "These experts are sharded already. Build the MoE with no group, and parallelize it once."
             )
         self._place(group)
-        for name, stack in list(self.named_parameters(recurse=False)) if self.group else []:
+        if self.group is None:
+            return
+        for name, stack in list(self.named_parameters(recurse=False)):
             own = stack.detach()[self.ids.start : self.ids.stop].clone()
             setattr(self, name, nn.Parameter(own, stack.requires_grad))
 

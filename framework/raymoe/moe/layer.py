@@ -95,7 +95,7 @@ class MoE(nn.Module):
     @classmethod
     def from_config(cls, width: int, config: MoEConfig, capacity: int | None = None, seed: int | None = None) -> Self:
         """The layer that the `model.moe` keys describe. `capacity` is what `capacity_factor` comes to."""
-        keys = vars(config) | {"router": named_router(config.router)}
+        keys: dict[str, Any] = vars(config) | {"router": named_router(config.router)}
         if keys.pop("capacity_factor") and capacity is None:
             raise ConfigError(f"model.moe.capacity_factor={config.capacity_factor} needs from_config's `capacity`.")
         return cls(width, **keys, capacity=capacity, seed=seed)

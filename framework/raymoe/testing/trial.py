@@ -112,13 +112,15 @@ class Trial:
 
     def _plain(self, batch: Batch) -> tuple[Sequence[Tensor], list[Tensor]]:
         """The two losses of the reference model, and its weights."""
-        arrays = batch.inputs, batch.targets, batch.padding, batch.documents, batch.unscored
-        inputs, targets, padding, *marks = (None if array is None else torch.from_numpy(array) for array in arrays)
+        inputs, targets, padding = map(torch.from_numpy, (batch.inputs, batch.targets, batch.padding))
+        documents, unscored = (
+            None if each is None else torch.from_numpy(each) for each in (batch.documents, batch.unscored)
+        )
         weights, skipped = self._weights.cpu().clone().requires_grad_(), self.coverage.skipped_layers
         named = self.whole.named(weights) | {name: each.cpu() for name, each in self.trainer.model.named_buffers()}
         losses = reference_losses(
-            named, self.config.model, inputs, targets, padding, skipped, *marks, self._own_router()
-        )  # type: ignore[arg-type, call-arg]
+            named, self.config.model, inputs, targets, padding, skipped, documents, unscored, self._own_router()
+        )
         return losses, [weights]
 
     def _unsharded(self, batches: list[Batch]) -> tuple[Sequence[Tensor], list[Tensor]]:

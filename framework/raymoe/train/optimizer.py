@@ -152,7 +152,7 @@ def _groups(parameters: dict[str, nn.Parameter], lr: float, weight_decay: float)
 def _by_expert(model: nn.Module, trained: dict[str, nn.Parameter]) -> dict[str, _Part]:
     """An expert's matrix is whole on its worker in every layout, which a stack of experts is not."""
     ids = {stack: layer.experts.ids for layer in moe_layers(model) for stack in layer.experts.parameters()}
-    parts = {}
+    parts: dict[str, _Part] = {}
     for name, parameter in trained.items():
         experts = {f"{name}.{expert}": _Part(parameter, slot) for slot, expert in enumerate(ids.get(parameter, ()))}
         parts |= experts or {name: _Part(parameter, None)}

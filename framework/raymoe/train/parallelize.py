@@ -171,7 +171,7 @@ def _recompute(model: nn.Module, which: str, keep_delivered: bool) -> None:
         )
     chosen = {"both": slice(None), "attention": slice(1), "experts": slice(1, 2)}[which]
     for branch in (branch for branches in blocks for branch in branches[chosen]):
-        branch.forward = functools.partial(_recomputed, branch.forward, keep_delivered)  # type: ignore[method-assign]
+        branch.forward = functools.partial(_recomputed, branch.forward, keep_delivered)
 
 
 def _recomputed(forward: Callable[..., Any], keep_delivered: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -190,4 +190,4 @@ def _compile(model: nn.Module) -> None:
         raise ConfigError("train.compile=true compiles the parts of a model's `blocks` that hold no MoE. It has none.")
     allow_recompiles(4)  # the limit is for the process, which may train many models
     for part in parts:
-        part.forward = torch.compile(part.forward, fullgraph=isinstance(model, Decoder), dynamic=False)  # type: ignore[method-assign]
+        part.forward = torch.compile(part.forward, fullgraph=isinstance(model, Decoder), dynamic=False)

@@ -81,14 +81,14 @@ class Trainer:
         """Adds the gradient of the global batch's mean loss to each parameter's `.grad`, summed over the workers."""
         micro_batches = [MicroBatch.of(batch, self.device) for batch in batches]
         result = self.count(micro_batches)
-        unused = getattr(self.model, "unused_parameters", lambda step: set())(step)
+        unused: set[Tensor] = getattr(self.model, "unused_parameters", lambda step: set())(step)
         result.layers = {layer: at for layer, at in self._layers.items() if layer.experts.w_in not in unused}
         self.seed_randomness(step)
         for batch in micro_batches:
             with record_function("raymoe.forward"):
                 sums = self.forward(batch, step)
             with record_function("raymoe.backward"):
-                self.sync.backward(sum(result.means(sums)), last=batch is micro_batches[-1], unused=unused)
+                self.sync.backward(torch.add(*result.means(sums)), last=batch is micro_batches[-1], unused=unused)
             result.add(sums)
         return result
 
