@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_quick_benchmark_writes_its_figures_beside_their_targets(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "sharding", "--quick", "--out", str(tmp_path)]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=300)

@@ -37,13 +37,6 @@ def compiler_is_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def allow_recompiles(more: int) -> None:
-    """`torch.compiler.config` has no such limit in PyTorch 2.11."""
-    import torch._dynamo
-
-    torch._dynamo.config.recompile_limit += more
-
-
 def place_in_file(name: str, offset: int, length: int) -> object:
     """What `dcp.load` needs in a checkpoint's `.metadata`. raymoe itself reads index.json."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

@@ -144,6 +144,7 @@ def test_an_fp32_layer_computes_in_the_type_of_its_input(shared, dtype, toleranc
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.slow
 def test_a_compiled_layer_equals_the_reference(shared):
     layer, x = layer_and_input(3, shared=shared)
     y, expected = torch.compile(layer, backend="aot_eager")(x)[0], reference(layer, x).y

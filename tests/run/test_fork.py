@@ -34,6 +34,7 @@ def parent(text, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_cooldown_on_another_layout_is_the_run_that_had_that_schedule_all_along(workers, text, parent, tmp_path):
     short, before = STEADY | {"train.steps": 10}, snapshot(parent)
     run(text, tmp_path / "straight", short)

@@ -89,6 +89,7 @@ def test_resuming_after_a_crash_gives_the_unbroken_curve_exactly(text, tmp_path)
         pytest.param((2, 1, True), (4, 4, False), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_layout(workers, text, brief, tmp_path, saving, resuming):
     def run_on(size, expert, shard):
         changes = BRIEF | {"cluster.workers": size, "parallel.expert": expert, "parallel.shard": shard}

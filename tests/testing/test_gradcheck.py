@@ -94,7 +94,10 @@ def symptoms(findings):
     return {group.name: group.symptom for group in findings.groups if not group.passed}
 
 
-@pytest.mark.parametrize("words", MATRIX + SHARDED)
+@pytest.mark.parametrize(
+    "words",
+    [pytest.param(each, marks=[pytest.mark.slow] * ("grid" in each or "shard" in each)) for each in MATRIX + SHARDED],
+)
 def test_real_gradients_match_finite_differences_and_the_reference(check, words):
     findings = check(words)
     assert not findings.failed, (symptoms(findings), findings.causes)

@@ -73,6 +73,7 @@ def test_a_presets_group_limit_changes_some_tokens_experts_unless_its_run_stored
         COSINE | {"model.memory": "recompute", "parallel.shard": True, "model.depth.skip": 0.0},
     ],
 )
+@pytest.mark.slow
 def test_all_options_together_pass_the_gradient_check_on_two_workers(workers, changes):
     config = small(EVERYTHING, changes, {"cluster.workers": 2, "model.layer_drop": 0.0, "model.dense_layers": 0})
     findings, _ = workers(2).run(check_gradients, config)

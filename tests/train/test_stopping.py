@@ -102,6 +102,7 @@ def test_lost_output_neither_stops_the_function_nor_stays_to_fail_later(text, tm
         assert train(small({"data.path": str(text), "run.dir": str(tmp_path), "train.steps": 2}))["step"] == 2
 
 
+@pytest.mark.slow
 def test_the_command_outlives_its_log_and_saves_on_sigterm(text, tmp_path):
     keys = SMALL | RARELY | {"data.path": text, "run.dir": tmp_path, "train.steps": 10**6}
     command = [sys.executable, "-m", "raymoe.train", *(f"{name}={value}" for name, value in keys.items())]

@@ -67,11 +67,11 @@ def single(corpus, *changes):
         (1, 1, 2, False),
         (2, 1, 1, False),
         (2, 2, 4, False),
-        (4, 2, 1, False),
-        (4, 4, 2, False),
+        pytest.param(4, 2, 1, False, marks=pytest.mark.slow),
+        pytest.param(4, 4, 2, False, marks=pytest.mark.slow),
         (2, 1, 4, True),
         (2, 2, 2, True),
-        (4, 2, 2, True),
+        pytest.param(4, 2, 2, True, marks=pytest.mark.slow),
     ],
 )
 def test_the_layout_does_not_change_the_result(workers, corpus, model, size, expert, micro_batch, shard):
@@ -147,6 +147,7 @@ def modes_that_differ(corpus, changes):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_memory_modes_give_identical_gradients_and_counts_at_24_layers(workers, corpus, size, precision):
     changes = HARD | BRANCHING | {"model.layers": 24, "model.layer_drop": 0.1, "model.stream": "coupled"}
     changes |= {"model.dropout": 0.1, "train.precision": precision, "train.micro_batch": 4 // size}
@@ -280,6 +281,7 @@ def test_schedules_pass_through_their_corners(schedule, rates):
 
 
 @pytest.mark.parametrize("skip", [0.25, 0.6])
+@pytest.mark.slow
 def test_the_depth_gate_learns_to_skip_its_share(corpus, skip):
     changes = {"model.depth.skip": skip, "train.steps": 150, "optim.lr": 0.01, "train.precision": "fp32"}
     trainer = trainer_for(corpus, changes)
@@ -288,6 +290,7 @@ def test_the_depth_gate_learns_to_skip_its_share(corpus, skip):
         assert np.mean([r[f"layer{layer}/skip_share"] for r in records[-30:]]) == pytest.approx(skip, abs=0.05)
 
 
+@pytest.mark.slow
 def test_compiled_parts_give_the_same_gradients_and_never_compile_again(corpus):
     changes = HARD | REVERSIBLE | {"train.precision": "fp32", "model.dense_layers": 1}
     compiled, eager = (trainer_for(corpus, changes, {"train.compile": on_}) for on_ in (True, False))

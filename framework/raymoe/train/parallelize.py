@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+import torch.compiler.config
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -22,7 +23,6 @@ from raymoe.moe.layer import AuxLoss, MoE
 from raymoe.parallel.all_to_all import sending_once
 from raymoe.parallel.mesh import Layout
 from raymoe.pretrained.load import Loader
-from raymoe.torch_private import allow_recompiles
 
 _APPLIED_FROM_OUTSIDE = ("custom", "vocab", "seq_len", "memory", "recompute", "keep_delivered")
 
@@ -188,6 +188,6 @@ def _compile(model: nn.Module) -> None:
     ]
     if not parts:
         raise ConfigError("train.compile=true compiles the parts of a model's `blocks` that hold no MoE. It has none.")
-    allow_recompiles(4)  # the limit is for the process, which may train many models
+    torch.compiler.config.recompile_limit += 4  # the limit is for the process, which may train many models
     for part in parts:
         part.forward = torch.compile(part.forward, fullgraph=isinstance(model, Decoder), dynamic=False)
