@@ -142,6 +142,15 @@ class Recorder(Callback):
             self.note(state, "save")
 
 
+class SaveRecorder(Callback):
+    def __init__(self, file):
+        self.file = file
+
+    def on_save(self, state, folder):
+        with open(self.file, "a") as stream:
+            print(state.metrics["loss"], file=stream)
+
+
 class KeepsATensor(Callback):
     def state_dict(self):
         return {"best": torch.zeros(1)}

@@ -202,6 +202,13 @@ def test_a_stop_on_one_worker_ends_all_and_each_hears_the_same(workers, keyed, t
     assert [float(words[2]) for words in heard[3:5]] == [records(config)[-1][name] for name in ("loss", "val_loss")]
 
 
+def test_a_save_between_records_comes_with_its_steps_metrics(keyed, tmp_path):
+    keys = {"train.steps": 3, "checkpoint.every": 1, "eval.every": 3, "train.log_every": 3}
+    quietly(keyed(keys, {"train.callbacks": [named("SaveRecorder", file=str(tmp_path / "heard"))]}))
+    quietly(logged := keyed(keys, {"train.log_every": 1}, name="logged"))
+    assert [*map(float, (tmp_path / "heard").read_text().split())] == [each["loss"] for each in records(logged)]
+
+
 def test_a_stopped_run_is_finished_until_its_callback_goes_and_can_be_forked(keyed):
     config = keyed(EARLY)
     assert quietly(config)["step"] == 6

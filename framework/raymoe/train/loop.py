@@ -129,7 +129,7 @@ def _steps(
             folder = checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
             if folder and callbacks.want("on_save"):
                 checkpoints.wait()
-                callbacks.notify("on_save", metrics, str(folder))
+                callbacks.notify("on_save", metrics or step_metrics(result, config, layout), str(folder))
     return record
 
 
