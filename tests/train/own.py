@@ -151,6 +151,11 @@ class SaveRecorder(Callback):
             print(state.metrics["loss"], file=stream)
 
 
+class OtherHook(Callback):
+    def on_step_end(self, state):
+        state.stop()
+
+
 class KeepsATensor(Callback):
     def state_dict(self):
         return {"best": torch.zeros(1)}

@@ -251,6 +251,7 @@ def test_a_callbacks_state_is_that_of_the_checkpoint_after_a_crash(keyed):
         ({"optim.custom": named("Trust", remember=1)}, "only tensors and numbers can be saved"),
         ({"optim.custom": named("Trust"), "optim.weight_decay": 0.1}, "weight_decay=0.1 would have no effect"),
         ({"train.callbacks": [named("Plain")]}, r"train.callbacks\[0\].* not a subclass of raymoe.Callback"),
+        ({"train.callbacks": [named("OtherHook")]}, "`on_step_end`, which is never called. The hooks are on_step, "),
         ({"train.callbacks": [named("KeepsATensor")]}, "must be plain data"),
     ],
 )

@@ -65,6 +65,7 @@ class Callbacks:
             alike = sum(name.startswith(f"{target.name} ") for name in self._callbacks)
             name = f"{target.name} {alike}"  # so that its state is found though others come or go
             self._callbacks[name] = target.bind(base=Callback)()
+            _check_hooks(target, self._callbacks[name])
             if saved := trainer.progress.callbacks.get(name):
                 self._callbacks[name].load_state_dict(saved)
         self.keep_states()
@@ -91,3 +92,11 @@ class Callbacks:
             self._trainer.progress.callbacks = json.loads(json.dumps(states))
         except (TypeError, ValueError) as error:
             raise ConfigError(f"A callback's state_dict() must be plain data, as in JSON: {error}.") from None
+
+
+def _check_hooks(target: Target, callback: Callback) -> None:
+    """Other trainers have hooks such as `on_step_end`, which would silently never run here."""
+    ours = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in ours and callable(getattr(type(callback), name)):
+            raise ConfigError(f"{target} has `{name}`, which is never called. The hooks are {', '.join(ours)}.")
