@@ -39,7 +39,7 @@ class Callback:
     """Every worker has its own, and calls it at the same points."""
 
     def on_step(self, state: TrainerState) -> None:
-        """After each update."""
+        """After each step, also one whose update was skipped."""
 
     def on_validation(self, state: TrainerState) -> None:
         """With `val_loss` among the metrics."""
