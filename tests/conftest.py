@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ _pools = {}
 
 
 def pytest_configure():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands that tests stop would ignore it too
     runpy.run_path(str(TESTS / "startup/sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "startup"), os.environ.get("PYTHONPATH")]))
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's idle threads spin at each start

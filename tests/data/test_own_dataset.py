@@ -218,10 +218,10 @@ def test_keys_that_cannot_take_effect_are_refused(keys, cause):
 def test_a_tenth_is_held_out_whatever_the_seed_and_none_of_it_was_trained_on_before_rows_were_appended(holdout):
     trained = set()
     for length in range(10, 250, 7):
-        train_rows, held_rows = (
+        train_sampler, held_rows = (
             sampler(Numbered(length), split, holdout=holdout, seed=length) for split in ("train", "validation")
         )
-        epoch = train_rows.take(train_rows.order(length, 0, len(train_rows))).inputs[:, 0].tolist()
+        epoch = train_sampler.take(train_sampler.order(length, 0, len(train_sampler))).inputs[:, 0].tolist()
         held = everything(held_rows).inputs[:, 0].tolist()
         trained |= set(epoch)
         assert sorted(epoch + held) == list(range(length)) and not trained & set(held)

@@ -64,7 +64,7 @@ def test_the_loss_is_that_of_each_response_after_its_own_prompt(mix, tmp_path, p
     keys = {f"data.{name}": field for name, field in samples.PAIRS.items()} | {"data.packing": packing}
     keys |= {"data.sources": mix["data.sources"][:1], "data.validation": str(tmp_path / "held.jsonl")}
     trainer = trainer_for(mix, keys, {"model.seq_len": 32})
-    assert len(trainer.validation_rows) == (1 if packing else 3)
+    assert len(trainer.validation_sampler) == (1 if packing else 3)
     losses = []
     for prompt, response in SHORT_PAIRS:
         ids = torch.tensor(list(f"{prompt}{response}\n\n".encode()))

@@ -15,6 +15,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import ray
 import yaml
 
 from raymoe.cluster import jobs
@@ -205,6 +206,12 @@ def test_a_password_in_the_environments_address_is_refused_and_not_shown(monkeyp
     monkeypatch.setenv("RAY_API_SERVER_ADDRESS", "http://me:hidden@127.0.0.1:1")
     told = launch("status")
     assert (told.code, "holds a user or a password" in told.text, "hidden" in told.text) == (2, True, False)
+
+
+def test_keys_are_not_sent_to_a_ray_that_would_log_them(nodes, monkeypatch):
+    monkeypatch.setattr(jobs, "REDACTING_RAY", (2, int(ray.__version__.split(".")[1]) + 1))
+    told = launch("submit", f"cluster.address={nodes.dashboard_url}")
+    assert told.code == 2 and all(name in told.text and value not in told.text for name, value in KEYS.items())
 
 
 def test_a_key_that_ray_would_alter_is_refused_by_name(nodes, monkeypatch):

@@ -24,7 +24,7 @@ class Plain(nn.Module):
 
     def forward(self, inputs, padding):
         x = self.embedding(inputs) / 4
-        x = x + self.moe(x, padding)[0]
+        x = x + self.moe(x, None if self.fault == "routes pads" else padding)[0]
         x = x + self.moe(x.detach() if self.fault == "detached" else x, padding)[0]
         x = x - x.mean(0) / 2 if self.fault == "mixes rows" else x
         self.aux_loss(0.1 * (x if padding is None else x[~padding]).square().sum())
@@ -56,6 +56,10 @@ def frozen(vocab, width, layers, moe, capacity, up_to_axes=1):
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.dim() > up_to_axes)
     return model
+
+
+def coupled(vocab, stream):
+    return Plain(vocab)
 
 
 def no_module():

@@ -241,6 +241,13 @@ def test_a_callbacks_state_is_that_of_the_checkpoint_after_a_crash(keyed):
         (CONV | {"model.custom": named("frozen", up_to_axes=9)}, "nothing to train"),
         (PLAIN | {"model.memory": "recompute"}, "needs a model that has `blocks`"),
         (PLAIN | {"model.custom": named("Plain", fault="flat")}, "must return logits of shape"),
+        (PLAIN | {"model.custom": named("Plain", fault="routes pads")}, "routes its pads"),
+        (
+            PLAIN
+            | {"model.custom": named("coupled"), "model.width": 128}
+            | {"model.stream": "coupled", "model.memory": "reversible"},
+            "model.memory=reversible would have no effect",
+        ),
         (PLAIN | {"model.custom": named("unset"), "model.width": 128}, "Nothing initialises scale"),
         (PLAIN | {"model.custom": named("no_module"), "model.width": 128}, "must give a torch.nn.Module, not str"),
         ({"train.loss": named("Plain")}, "not a subclass of raymoe.Loss"),

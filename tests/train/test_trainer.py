@@ -99,7 +99,7 @@ def test_uneven_micro_batches_give_the_mean_over_all_targets(corpus):
 def step_on_pads(corpus, changes, padded_ranks):
     trainer = trainer_for(corpus, changes, {"parallel.expert": 2})
     if trainer.layout.rank in padded_ranks:
-        trainer.micro_batches = lambda step: [trainer.train_rows.take(np.full(4, -1))]
+        trainer.micro_batches = lambda step: [trainer.train_sampler.take(np.full(4, -1))]
     return step_metrics(trainer.step(), trainer.config, trainer.layout)
 
 
@@ -119,7 +119,7 @@ def validation_loss(corpus, changes):
 def test_validation_counts_each_token_once_when_rows_do_not_divide(workers, corpus):
     changes = {"eval.sequences": None, "model.seq_len": 20}
     trainer = trainer_for(corpus, changes)
-    rows = trainer.validation_rows
+    rows = trainer.validation_sampler
     assert len(rows) % 8
     expected, _ = reference_for(trainer, rows.take(np.arange(len(rows))), None)
     results = workers(4).run(validation_loss, corpus, changes | {"parallel.expert": 2})

@@ -104,7 +104,10 @@ def _init(address: str) -> None:
         elif isinstance(error, ValueError) and address == "auto" and os.environ.get("RAY_ADDRESS"):
             reason = "RAY_ADDRESS is not a head's host:port. Correct it, or unset it."
         elif isinstance(error.__cause__, RuntimeError):
-            reason = "it must be the head's own port (6379 by default), and this machine must be one of its nodes."
+            reason = (  # older Rays do not tell a refused token from these
+                "it must be the head's own port (6379 by default), and this machine must be one of its nodes."
+                " Or else the token is missing or wrong: RAY_AUTH_TOKEN must be the head's."
+            )
         raise ConfigError(f"Cannot join the Ray cluster at cluster.address={address}: {reason}") from error
 
 

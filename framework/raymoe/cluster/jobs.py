@@ -26,6 +26,8 @@ from raymoe.config import ConfigError, RaymoeError
 ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 CONNECT_TIMEOUT_S = 10
 ANSWER_TIMEOUT_S = 120
+SECRET = re.compile("KEY|TOKEN|SECRET")  # in the name of a variable
+REDACTING_RAY = (2, 61)  # earlier ones log a job's whole environment
 
 Answer = TypeVar("Answer")
 
@@ -74,6 +76,12 @@ class Jobs:
         for name, value in environment.items():
             if "${" in value or os.path.expandvars(value) != value:
                 raise ConfigError(f"Ray would expand the $ in {name}. Unset it here, and set it on the nodes.")
+        secret = [name for name, value in environment.items() if value and SECRET.search(name)]
+        if secret and ray_internals.server_version(self._client) < REDACTING_RAY:
+            raise ConfigError(
+                f"The cluster's Ray is older than {'.'.join(map(str, REDACTING_RAY))}, and would write"
+                f" {' and '.join(secret)} to its logs. Unset that here and set it on the nodes, or upgrade Ray there."
+            )
         runtime: dict[str, Any] = {"env_vars": {**environment, "RAY_JOB_STOP_WAIT_TIME_S": str(grace_s)}}
         if files:
             runtime["working_dir"] = str(files)
@@ -186,6 +194,6 @@ def _shown(details: JobDetails) -> Job:
 def _without_keys(details: JobDetails) -> str:
     message = details.message or ""
     for name, value in (details.runtime_env or {}).get("env_vars", {}).items():
-        if value and re.search("KEY|TOKEN|SECRET", name):
+        if value and SECRET.search(name):
             message = message.replace(value, "***")
     return message

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ray._private import ray_constants, services, state, worker
 from ray._raylet import AuthenticationTokenLoader, Config, GcsClient  # type: ignore[attr-defined]
+from ray.job_submission import JobSubmissionClient
 
 
 def reread_environment() -> None:
@@ -33,6 +34,11 @@ def free_resources() -> dict[str, dict[str, float]]:
 def draining_nodes() -> set[str]:
     """The ids of those that are about to end: `ray start` got SIGTERM, or an autoscaler was told of a preemption."""
     return set(state.state.get_draining_nodes())
+
+
+def server_version(client: JobSubmissionClient) -> tuple[int, ...]:
+    """The major and minor number of the cluster's Ray. The client's `get_version` is that of the API."""
+    return tuple(map(int, str(client._server_ray_version).split(".")[:2]))
 
 
 def local_head() -> str:

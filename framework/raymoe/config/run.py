@@ -36,7 +36,11 @@ class TrainConfig(Section):
 
     steps: int = key(400, "Optimizer steps.", at_least=1, role=Role.FREE)
     global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1, role=Role.FIXED)
-    micro_batch: int | None = key(None, "Sequences in one pass of one worker. `null` is its whole share.", at_least=1)
+    micro_batch: int | None = key(
+        None,
+        "Sequences in one forward of one worker, for gradient accumulation. `null` is its whole share.",
+        at_least=1,
+    )
     precision: str = key(
         "auto",
         "`bf16` keeps fp32 master weights. `auto` is `bf16` on GPUs and `fp32` on CPUs.",

@@ -94,7 +94,7 @@ class Trial:
         """The task and auxiliary losses [2] and their gradients [2, parameters], computed by the first worker alone."""
         results = torch.zeros(2, 1 + len(self._weights), dtype=torch.float64)
         if self.layout.rank == 0:
-            rows, size = self.trainer.train_rows, self.config.train.global_batch
+            rows, size = self.trainer.train_sampler, self.config.train.global_batch
             order = rows.order(self.config.seed, (self.coverage.step - 1) * size, size)
             own = self.config.model.custom or self.config.train.loss
             # Cut in another way than in training, so that a loss which does not add up over rows shows.

@@ -104,6 +104,11 @@ def forward(model: nn.Module, loss: Loss, batch: MicroBatch, precision: str, ste
     with autocast(precision, batch.inputs.device):
         with collecting(model) as collected:
             output = predict(model, batch, step)
+        if step and any(stats.tokens == batch.inputs.numel() > batch.tokens for _, stats in collected.stats):
+            raise ConfigError(
+                f"{type(model).__name__} routes its pads, which would swell the auxiliary loss. Give its forward a"
+                " `padding`, and pass that to each MoE."
+            )
         with record_function("raymoe.loss"):
             result = loss(output, batch)
         total, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})

@@ -56,6 +56,8 @@ def check_model_keys(config: Config) -> None:
         if config.train.compile and config.model.memory == "recompute":
             raise ConfigError(f"train.compile=true would have no effect on {target}, whose blocks rerun uncompiled.")
         seen, defaults = {*_asked_for(target, config), *_APPLIED_FROM_OUTSIDE}, ModelConfig().resolved().flat()
+        if config.model.memory == "reversible" and not {"memory", "config"} & {*_asked_for(target, config)}:
+            seen.remove("memory")  # only the model itself can reverse its blocks
         for key, value in config.model.resolved().flat().items():
             argument = "capacity" if key == "model.moe.capacity_factor" else key.split(".")[1]
             if value != defaults[key] and not seen & {argument, "config"}:

@@ -42,8 +42,8 @@ class Trainer:
         self.layout = layout or Layout(parallel.expert, timeout=timeout, device_type=device.type)
         self.precision = chosen_precision(config.train.precision, device)
         master = torch.float64 if self.precision == "fp64" else torch.float32
-        self.train_rows = make_sampler(config, corpus, "train")
-        self.validation_rows = make_sampler(config, corpus, "validation")
+        self.train_sampler = make_sampler(config, corpus, "train")
+        self.validation_sampler = make_sampler(config, corpus, "validation")
         self.model = build_model(config, self.layout, device, master, pretrained)
         self.loss = build_loss(config, device, master)
         self.optimizer = ShardedOptimizer(self.model, config, self.layout)
@@ -127,7 +127,7 @@ class Trainer:
 
     def micro_batches(self, step: int) -> list[Batch]:
         """This worker's slice of the step's global batch."""
-        size, rows = self.config.train.global_batch, self.train_rows
+        size, rows = self.config.train.global_batch, self.train_sampler
         share = size // self.layout.workers
         start = self.progress.position + (step - 1 - self.progress.step) * size
         order = rows.order(self.config.seed, start + self.layout.rank * share, share)
@@ -136,7 +136,7 @@ class Trainer:
     def validate(self) -> float:
         """The mean cross-entropy per held-out token."""
         config = self.config
-        batches = validation_batches(self.validation_rows, config.eval.sequences, config.micro_batch, self.layout)
+        batches = validation_batches(self.validation_sampler, config.eval.sequences, config.micro_batch, self.layout)
         return evaluate(self.model, batches, self.precision, self.device, self.layout).loss
 
     def tensors(self) -> dict[str, Tensor]:
