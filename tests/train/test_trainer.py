@@ -51,7 +51,8 @@ def reference_for(trainer, batch, step):
     skipped = [layer for layer in range(model.config.layers) if not model.runs(layer, step)]
     weights = dict(model.named_parameters())
     loss, aux_loss = reference_losses(weights, model.config, *tensors, skipped)
-    return loss.item(), torch.autograd.grad(loss + aux_loss, weights, materialize_grads=True)
+    grads = torch.autograd.grad(loss + aux_loss, list(weights.values()), materialize_grads=True)
+    return loss.item(), dict(zip(weights, grads, strict=True))
 
 
 @functools.cache
