@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from raymoe.parallel.mesh import Layout
     from raymoe.train.callbacks import Callback, TrainerState
     from raymoe.train.loss import Loss, MicroBatch
-    from raymoe.train.parallelize import parallelize
+    from raymoe.train.own_loop import aux_loss, parallelize, rebalance, save_pretrained
 
 # Loaded on first use, so that the command line can refuse a bad config without waiting for torch.
 _HOMES = {
@@ -32,13 +32,16 @@ _HOMES = {
     "Router": "moe.router",
     "TrainerState": "train.callbacks",
     "TruncatingDispatcher": "moe.plan",
+    "aux_loss": "train.own_loop",
     "clip_grad_norm": "parallel.gradients",
     "cond": "autodiff.branching",
     "embedding_to_padding": "moe.plan",
     "gradients": "autodiff.gradients",
-    "parallelize": "train.parallelize",
+    "parallelize": "train.own_loop",
+    "rebalance": "train.own_loop",
     "recompute_grad": "autodiff.recompute",
     "rev_block": "autodiff.reversible",
+    "save_pretrained": "train.own_loop",
 }
 
 __all__ = [
@@ -54,13 +57,16 @@ __all__ = [
     "Router",
     "TrainerState",
     "TruncatingDispatcher",
+    "aux_loss",
     "clip_grad_norm",
     "cond",
     "embedding_to_padding",
     "gradients",
     "parallelize",
+    "rebalance",
     "recompute_grad",
     "rev_block",
+    "save_pretrained",
 ]
 
 

@@ -64,8 +64,13 @@ def _checksum(content: Content) -> int:
 # Format 1 to 2.
 
 _RULES_OF_1 = {"data.documents": "paragraph", "data.holdout": "tail", "model.moe.group_scores": None}
-_RULES_OF_1 |= {"data.too_long": "split"}
-_DEFAULTS_OF_1 = {"optim.lr": 3e-3, "optim.weight_decay": 0.1, "model.moe.balance_weight": 0.01}
+_RULES_OF_1 |= {"data.too_long": "split", "model.implementation": "raymoe"}
+_DEFAULTS_OF_1 = {
+    "optim.lr": 3e-3,
+    "optim.weight_decay": 0.1,
+    "model.moe.balance_weight": 0.01,
+    "model.moe.z_weight": 0.001,
+}
 
 
 def _run_1_to_2(run: Content, file: StoragePath) -> Content:

@@ -138,7 +138,9 @@ class Composer:
         values = self.written(overrides)
         if not complete:
             values |= {name: KEYS[name].default for name, value in values.items() if value == MISSING}
-        usual = Config.auto_keys() | (FINETUNE if values["model.init_from"] else {})
+        usual = Config.auto_keys() | (
+            FINETUNE if values["model.init_from"] and values["model.pretrained"] is not False else {}
+        )
         auto = {name: value for name, value in usual.items() if values[name] == AUTO}  # so ${optim.lr} gives a rate
         with users_mistakes():
             runtime = self.tree(overrides).hydra.runtime
@@ -220,7 +222,11 @@ def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
         return {"model.moe.group_scores"}
     if changed == "model.init_from" and not saved.get(changed):
         usual = Config.auto_keys()
-        return {name for name in (*FINETUNE, "model.moe.balance_weight") if saved.get(name) == usual[name]}
+        return {
+            name
+            for name in (*FINETUNE, "model.moe.balance_weight", "model.moe.z_weight", "model.implementation")
+            if saved.get(name) == usual[name]
+        }
     return set()
 
 

@@ -1,33 +1,27 @@
 """`launch export`."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from raymoe.config import ConfigError
 from raymoe.config.keys import key
 from raymoe.data.tokenizer import Tokenizer
-from raymoe.pretrained.describe import describe
-from raymoe.pretrained.families import read_config
-from raymoe.pretrained.kept import GENERATION, KeptSource
-from raymoe.pretrained.settings import TokenIds, exported_settings
-from raymoe.pretrained.write import new_folder, write_json, write_model
+from raymoe.hf.decoder_family import family_config
+from raymoe.hf.published import describe
+from raymoe.hf.settings import TokenIds, as_exported, exported_settings, with_type
+from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource
+from raymoe.hf.write import new_folder, write_json, write_tensors
 from raymoe.run.saved import SavedRun, read_run
 from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import TRUSTED, RunOptions, note
-
-if TYPE_CHECKING:  # what is refused is refused before torch is loaded
-    from raymoe.inference import TrainedModel
-    from raymoe.model.decoder import Decoder
-
 
 CAPACITY = "model.moe.capacity_factor"
 
 
 @dataclass
 class ExportOptions(RunOptions):
-    """Writes a run as a Hugging Face model: sharded safetensors, a config and the tokenizer.
+    """Writes a run as a Hugging Face model, of its source's family if it has one: sharded safetensors, a config and the tokenizer.
 
     Those models drop no tokens, so a run with capacity exports only with model.moe.capacity_factor=null.
 
@@ -40,13 +34,16 @@ class ExportOptions(RunOptions):
     }
 
     to: str | None = key(None, "A new or empty folder. Required.")
-    precision: str = key("fp32", "The type of the weights. `bf16` halves their size.", choices=("fp32", "bf16"))
+    precision: str = key(
+        "auto",
+        "The type of the weights. `auto` is each one's in the source, or `fp32` if they were drawn.",
+        choices=("auto", "fp32", "bf16"),
+    )
 
     @classmethod
     def declared_keys(cls) -> Iterator[tuple[str, Field[Any]]]:
-        return (
-            (name, field) for name, field in super().declared_keys() if name not in TRUSTED
-        )  # none is ever exported
+        """A run with code of the user's own is never exported."""
+        return ((name, field) for name, field in super().declared_keys() if name not in TRUSTED)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -57,7 +54,8 @@ def main(arguments: Sequence[str]) -> None:
         raise ConfigError(f"{CAPACITY}={options.changes[CAPACITY]} cannot be exported. Only null can.")
     saved = read_run(options.location)
     model = saved.config.model
-    describe(model)  # refuses what no family has, before the hub is asked anything
+    if model.implementation != "transformers":
+        family_config(model)  # refuses what no family has, before the hub is asked anything
     drops = model.capacity is not None and model.moe_layers > 0
     if drops and CAPACITY not in options.changes:
         raise ConfigError(
@@ -68,27 +66,34 @@ def main(arguments: Sequence[str]) -> None:
     step = options.step_of(saved)
     tokenizer = options.tokenizer(saved) if options.has_tokenizer(saved) else None
     with new_folder(options.to) as folder:
-        import torch
-
-        from raymoe.inference import load_model
+        from raymoe.inference.export import Export
 
         source = _source(saved)
         tokenizer = tokenizer and saved.as_published(tokenizer)
         settings, generation = exported_settings(source, _ids(tokenizer) if tokenizer else None)
-        config = describe(model, read_config(source) if source else None) | settings
+        if source and model.implementation == "transformers":
+            config = as_exported(source.config(), settings)
+            for name in PROCESSORS & source.record["files"].keys():
+                write_json(folder / name, source.record["files"][name])
+            if "vision_config" in config and not model.pretrained:
+                note("The run drew only a language model, so the export has no weights for the source's other parts.")
+        else:
+            config = family_config(model, describe(source) if source else None) | settings
         write_json(folder / GENERATION, generation)
         if tokenizer:
             tokenizer.save(folder)
         else:
             note("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
-        trained = _compare_losses(saved, step) if drops else load_model(saved, step, device=torch.device("cpu"))
-        write_model(
-            cast("Decoder", trained.model),
-            config,
-            folder,
-            torch.bfloat16 if options.precision == "bf16" else torch.float32,
-        )
-    print(f"Wrote step {step} to {options.to} as {config['architectures'][0]}, in {options.precision}.")
+        if drops:
+            _compare_losses(saved, step)
+        export = Export(saved, step, config, options.precision)
+        write_tensors(export.tensors(), folder)
+        write_json(folder / CONFIG, with_type(config, str(export.dtype).removeprefix("torch.")))
+    family, kind = (
+        (config.get("architectures") or [config["model_type"]])[0],
+        f"{'bf' if 'bf' in str(export.dtype) else 'fp'}{8 * export.dtype.itemsize}",
+    )
+    print(f"Wrote step {step} to {options.to} as {family}, in {kind}.")
 
 
 def _source(saved: SavedRun) -> KeptSource | None:
@@ -104,14 +109,11 @@ def _ids(tokenizer: Tokenizer) -> TokenIds:
     return TokenIds(tokenizer.digest, next(iter(tokenizer.opening), None), tokenizer.eos)
 
 
-def _compare_losses(saved: SavedRun, step: int) -> "TrainedModel":
-    """Shows both, and returns the dropless model."""
+def _compare_losses(saved: SavedRun, step: int) -> None:
     from raymoe.inference import load_model
 
     factor = saved.config.model.moe.capacity_factor
-    with_capacity = load_model(saved, step).evaluate().loss
-    print(f"Validation loss with {CAPACITY}={factor}, as trained: {with_capacity:.4f}", flush=True)
-    gc.collect()  # one copy of the weights at a time
-    trained = load_model(saved, step, {CAPACITY: None})
-    print(f"Validation loss dropless, as exported: {trained.evaluate().loss:.4f}", flush=True)
-    return trained
+    for how, changes in (f"with {CAPACITY}={factor}, as trained", {}), ("dropless, as exported", {CAPACITY: None}):
+        print(
+            f"Validation loss {how}: {load_model(saved, step, changes, streaming=True).evaluate().loss:.4f}", flush=True
+        )

@@ -61,6 +61,9 @@ def _described(coverage: Coverage, config: Config) -> str:
         "dropout held fixed (and off for the reference)": config.model.dropout,
         "router noise held fixed (and off for the reference)": config.model.moe.noise and coverage.routed,
         "your own model or loss, on one process, as the reference": config.model.custom or config.train.loss,
+        "transformers' own code as the reference, with every kind of block": not (
+            config.model.is_decoder or config.targets()
+        ),
         "your router's logits and select lent to the reference": config.model.moe.router and coverage.routed,
     }
     return (

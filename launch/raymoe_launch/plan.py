@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.overrides import parse_overrides, spelled, split
-from raymoe.config.sizes import sizes
+from raymoe.hf.published import architecture_of
 from raymoe.plan import Prediction, predict, rank_layouts
 from raymoe.plan.config import PlanConfig
 from raymoe.plan.workload import check_can_plan
@@ -32,7 +32,7 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     plan, training = _split(overrides)
     asked, workers, refusal = _compose(lambda *more: compose([*training, *more], folder, name))
     check_can_plan(asked)
-    size = sizes(asked.model)
+    size = architecture_of(asked.model).sizes
     print(f"{_count(size.total)} parameters, {_count(size.active)} active, with cluster.workers={workers}.")
     if asked.cluster.device == "cpu":
         if refusal:

@@ -11,7 +11,7 @@ from raymoe.inference import load_model
 from raymoe.train import train
 from raymoe_launch import export
 from raymoe_launch.compose import compose
-from tests.pretrained.published import edit, publish, sample, theirs, word_tokenizer
+from tests.hf.published import edit, publish, sample, theirs, word_tokenizer
 from tests.runs import small
 
 BRIEF = {"train.steps": 2, "train.precision": "fp32", "checkpoint.every": 1}

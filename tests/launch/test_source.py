@@ -13,7 +13,7 @@ from raymoe.run.saved import read_run
 from raymoe.train import train
 from raymoe_launch import cli, export
 from raymoe_launch.compose import compose
-from tests.pretrained.published import edit, publish, word_tokenizer
+from tests.hf.published import edit, publish, word_tokenizer
 from tests.whole_runs import curve, started_at
 
 BRIEF = "model.seq_len=8 train.global_batch=2 train.peak_tflops=1 eval.sequences=2 cluster.device=cpu train.log_every=1"

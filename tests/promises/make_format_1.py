@@ -21,7 +21,7 @@ from raymoe.inference import load_model
 from raymoe.train import changes, train
 from raymoe_launch.cli import main
 from raymoe_launch.compose import compose, resolve
-from tests.pretrained.published import edit, publish, word_tokenizer
+from tests.hf.published import edit, publish, word_tokenizer
 from tests.runs import write_text
 
 ROOT = Path("/tmp/raymoe-format-1")

@@ -35,8 +35,8 @@ import raymoe
 from raymoe.config import Config
 from raymoe_launch.cli import main
 from tests.data.samples import jsonl, save_tokenizer
+from tests.hf.published import publish
 from tests.launch.commands import TEXT, Launch
-from tests.pretrained.published import publish
 from tests.promises.pages import PROGRAMS, blocks, commands, composed, launch
 
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from raymoe.cluster.failures import WorkerLost
 from raymoe.cluster.placement import counted, layouts
 from raymoe.config import Config, TrainingError
-from raymoe.config.sizes import sizes
 from raymoe.run.folder import Run
+from raymoe.run.keys import architecture
 from raymoe.run.saved import read_run
 from raymoe.signals import Signals
 from raymoe.train.events import Event, Logged, Notice, Report, Started
@@ -74,9 +74,11 @@ def least_memory(config: Config) -> int:
     """Bytes of one worker's parameters, with their gradients and two moments. Activations come on top."""
     if config.model.custom or config.optim.custom:  # unknown until a worker has imported it
         return 0
-    size, parallel = sizes(config.model), config.parallel
-    held = size.total // config.cluster.workers if parallel.shard else size.dense + size.experts // parallel.expert
-    return held * 4 * (8 if config.train.precision == "fp64" else 4)
+    shapes, parallel, workers = architecture(config), config.parallel, config.cluster.workers
+    held = 0
+    for size, copies in (shapes.sizes, 1), (shapes.trained(None if config.model.targets() else config.train), 3):
+        held += copies * (size.total // workers if parallel.shard else size.dense + size.experts // parallel.expert)
+    return held * (8 if config.train.precision == "fp64" else 4)
 
 
 def _resized(layout: Config, full: Config) -> Notice:

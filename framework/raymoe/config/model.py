@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any, ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Role, Section, key, target_key
+from raymoe.config.keys import Role, Section, auto_key, key, target_key
 from raymoe.config.moe import MoEConfig
 
 
@@ -30,9 +30,17 @@ class ModelConfig(Section):
 
     init_from: str | None = key(
         None,
-        "A Hugging Face folder or id to start from, which sets the shapes. A dense model is upcycled to"
-        " `moe.experts` copies of each MLP.",
+        "A Hugging Face folder, `ID` or `ID@REVISION` to start from, which sets the shapes: any causal MoE that"
+        " `transformers` has, or a dense model, which is upcycled to `moe.experts` copies of each MLP.",
         role=Role.FIXED,
+    )
+    implementation: str = auto_key(
+        "raymoe",
+        "Whose code runs `init_from`. `auto` is our decoder where it can hold the source, and else `transformers`.",
+        choices=("auto", "raymoe", "transformers"),
+    )
+    pretrained: bool = key(
+        True, "`false` takes only the architecture of `init_from`, and draws the weights.", role=Role.FIXED
     )
     layers: int = key(4, "Blocks, each of attention and then a MoE or a dense MLP.", at_least=1, at_most=1024)
     width: int = key(128, "Width of the residual stream.", at_least=1)
@@ -82,6 +90,15 @@ class ModelConfig(Section):
     depth: DepthConfig = field(default_factory=DepthConfig)
 
     @property
+    def starts_pretrained(self) -> bool:
+        return bool(self.init_from and self.pretrained)
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether it is our own."""
+        return not self.custom and self.implementation != "transformers"
+
+    @property
     def key_value_heads(self) -> int:
         return self.kv_heads or self.heads
 
@@ -113,12 +130,15 @@ class ModelConfig(Section):
     def check_together(self) -> None:
         if self.custom and self.init_from:
             raise ConfigError("model.init_from and model.custom both say what the model is. Leave one out.")
-        if self.head_dim is None and not self.custom and self.width % self.heads:
+        if not self.init_from and (self.implementation == "transformers" or not self.pretrained):
+            given = "model.implementation=transformers" if self.pretrained else "model.pretrained=false"
+            raise ConfigError(f"{given} needs model.init_from, which names the architecture.")
+        if self.head_dim is None and self.is_decoder and self.width % self.heads:
             raise ConfigError(
                 f"model.width={self.width} does not divide by model.heads={self.heads}."
                 " Change either, or set model.head_dim."
             )
-        if self.head_width % 2 and not self.custom:
+        if self.head_width % 2 and self.is_decoder:
             raise ConfigError(
                 f"A head is {self.head_width} wide, but rotary positions need an even width."
                 " Change model.width, model.heads or model.head_dim."

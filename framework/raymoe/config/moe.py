@@ -26,11 +26,17 @@ class MoEConfig(Section):
     renormalize: bool | None = key(None, "Scales a token's gates to sum to 1. `null` does so when `top_k` is above 1.")
     balance_weight: float = auto_key(
         0.01,
-        "Weight of each layer's balancing loss. `auto` is 0.01, or as strong as a published MoE's config says.",
+        "Weight of each layer's balancing loss. `auto` is 0.01, or as strong as a published MoE's config says: for"
+        " pretrained weights, 0 if it says nothing.",
         at_least=0,
         role=Role.FIXED,
     )
-    z_weight: float = key(0.001, "Weight of each layer's router z-loss.", at_least=0, role=Role.FIXED)
+    z_weight: float = auto_key(
+        0.001,
+        "Weight of each layer's router z-loss. `auto` is 0.001, or for a pretrained MoE what its config says, or 0.",
+        at_least=0,
+        role=Role.FIXED,
+    )
     kernel: str = key(
         "auto",
         "How experts are computed. `auto` is `grouped` for bf16 on CUDA, `native` for fp32 on an x86 CPU with a C"

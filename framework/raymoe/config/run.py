@@ -1,7 +1,9 @@
 """The keys that describe a run, and the root of the config."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Self
 
 from raymoe.config.cluster import ClusterConfig
@@ -54,6 +56,12 @@ class TrainConfig(Section):
     peak_tflops: float | None = key(
         None, "One worker's peak rate, for MFU. `null` looks a known GPU up, and otherwise times a matmul.", above=0
     )
+    freeze: list[Any] | None = key(
+        None,
+        "Globs over the names of the parameters that do not train, as in `['*.experts.*', '*embed*']`. They get no"
+        " gradient and no moments.",
+        role=Role.FIXED,
+    )
     loss: dict[str, Any] | None = target_key(
         "Your own loss: `_target_` names a subclass of `raymoe.Loss`, and further keys are its arguments.",
         role=Role.FREE,
@@ -64,19 +72,35 @@ class TrainConfig(Section):
         role=Role.FREE,
     )
 
+    def check_together(self) -> None:
+        if odd := [each for each in self.freeze or () if not isinstance(each, str)]:
+            raise ConfigError(f"train.freeze must be a list of globs, and {odd[0]!r} is none. Put each in quotes.")
+
+    def frozen(self, names: Collection[str]) -> set[str]:
+        """Those of a model's parameters that `freeze` matches."""
+        found: set[str] = set()
+        for pattern in self.freeze or ():
+            if not (matches := {name for name in names if fnmatchcase(name, pattern)}):
+                like = [*difflib.get_close_matches(pattern, names, cutoff=0), *names][0]
+                raise ConfigError(f"train.freeze has {pattern}, which matches no parameter. One is named {like}.")
+            found |= matches
+        if found and len(found) == len(names):
+            raise ConfigError("train.freeze matches every parameter, so there is nothing to train.")
+        return found
+
 
 @dataclass
 class OptimConfig(Section):
     prefix: ClassVar[str] = "optim."
     role: ClassVar[Role] = Role.FREE
 
-    lr: float = auto_key(3e-3, "The peak learning rate. `auto` is 3e-3, or 5e-5 with `model.init_from`.", at_least=0)
+    lr: float = auto_key(3e-3, "The peak learning rate. `auto` is 3e-3, or 5e-5 for pretrained weights.", at_least=0)
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = auto_key(
         0.1,
-        "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 with `model.init_from` or an"
+        "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 for pretrained weights or an"
         " `optim.custom` that is not an AdamW.",
         at_least=0,
     )
@@ -169,7 +193,7 @@ class Config(Section):
         return super().from_flat(with_presets(values, dict(cls.declared_keys())))
 
     def defaults_here(self) -> dict[str, Any]:
-        return super().defaults_here() | (FINETUNE if self.model.init_from else {})
+        return super().defaults_here() | (FINETUNE if self.model.starts_pretrained else {})
 
     def check_together(self) -> None:
         workers, expert, moe, batch = (

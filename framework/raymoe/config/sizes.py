@@ -4,11 +4,12 @@
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from raymoe.config.model import ModelConfig
+from raymoe.config.run import TrainConfig
 
 Shapes = dict[str, tuple[int, ...]]  # by parameter name
 
@@ -72,6 +73,18 @@ class Architecture:
         attention = self.attention_flops * sum(part.kind == "attention" for part in parts)
         forward = 2 * (sum(part.matrix_size for part in parts) + chosen) + attention
         return Sizes(dense, experts, dense + chosen, 3 * forward)
+
+    def trained(self, train: TrainConfig | None) -> Sizes:
+        """The parameters that `train.freeze` leaves."""
+        if not (train and train.freeze):
+            return self.sizes
+        shapes = self.shapes()
+        stacks = {f"{name}.{stack}" for name, part in self.branches.items() for stack in part.experts}
+        frozen = train.frozen(shapes)
+        dense, experts = (
+            _count({name: shapes[name] for name in names}) for names in (frozen - stacks, frozen & stacks)
+        )
+        return replace(self.sizes, dense=self.sizes.dense - dense, experts=self.sizes.experts - experts)
 
 
 def sizes(model: ModelConfig) -> Sizes:

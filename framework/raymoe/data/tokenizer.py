@@ -1,6 +1,7 @@
 """Text to ids and back: bytes, which need no library, or any Hugging Face tokenizer."""
 
 import abc
+import functools
 import hashlib
 import json
 import os
@@ -18,6 +19,7 @@ TOKENIZER, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 SPECIALS, MODEL, MORE_TEMPLATES = "special_tokens_map.json", "config.json", "additional_chat_templates"
 NAMES = (TOKENIZER, SETTINGS, SPECIALS, MODEL, TEMPLATE, f"{MORE_TEMPLATES}/*.jinja")
+OLDER = ("tokenizer.model", "vocab.json", "merges.txt")
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Settings that name code or other files, or by which `transformers` would change the pipeline that we trained with.
@@ -216,11 +218,23 @@ def _read_files(name: str) -> dict[str, str]:
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"data.tokenizer={name} cannot be read: {error}.") from error
     if TOKENIZER not in files:
-        raise ConfigError(
-            f"data.tokenizer={name} has no {TOKENIZER}. Make one with transformers'"
-            " AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), or set data.tokenizer=bytes."
-        )
+        files[TOKENIZER] = _converted(name, folder)
     return files
+
+
+def _converted(name: str, folder: Path) -> str:
+    """From the older files, such as SentencePiece's, as `transformers` reads them."""
+    cause = "it has no older files either"
+    if any((folder / file).is_file() for file in OLDER):
+        try:
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str()
+        except Exception as error:  # each tokenizer's class fails in its own way
+            cause = f"transformers cannot make one: {' '.join(str(error).split())[:300]}"
+    raise ConfigError(
+        f"data.tokenizer={name} has no {TOKENIZER}, and {cause}. Name another, or set data.tokenizer=bytes."
+    )
 
 
 def _download(name: str) -> Path:
@@ -232,7 +246,10 @@ def _download(name: str) -> Path:
     was_quiet = are_progress_bars_disabled()
     disable_progress_bars()
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(NAMES)))
+        repository, _, revision = name.partition("@")
+        download = functools.partial(huggingface_hub.snapshot_download, repository, revision=revision or None)
+        folder = Path(download(allow_patterns=list(NAMES)))
+        return folder if (folder / TOKENIZER).is_file() else Path(download(allow_patterns=list(OLDER)))
     except Exception as error:  # the hub's client lets the errors of its HTTP library through
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(

@@ -11,7 +11,7 @@ from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.seeds import derive_seed
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.trained import TrainedModel
-from raymoe.moe.experts import Experts
+from raymoe.moe.experts import RoutedExperts
 from raymoe.train.loss import MicroBatch, autocast, predict
 
 
@@ -53,8 +53,9 @@ def generate(
 def narrow_experts(trained: TrainedModel) -> None:
     """Under bf16, casts the experts once. A pass would cast all of them, to the same values, for each token."""
     for module in trained.model.modules():
-        if isinstance(module, Experts) and trained.precision == "bf16":
-            module.bfloat16()
+        if isinstance(module, RoutedExperts) and trained.precision == "bf16":
+            for stack in (each for each in module.parameters() if each.dim() == 3):
+                stack.data = stack.data.bfloat16()
 
 
 class Context:

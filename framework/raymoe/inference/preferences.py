@@ -13,7 +13,7 @@ from raymoe.data.tokenizer import ByteTokenizer, Tokenizer
 from raymoe.inference.generation import text_after
 from raymoe.inference.trained import TrainedModel
 from raymoe.model.interface import moe_layers
-from raymoe.moe.layer import MoE
+from raymoe.moe.layer import MoELayer
 from raymoe.moe.router import Routing
 from raymoe.train.loss import evaluate, validation_batches
 
@@ -42,7 +42,7 @@ def count_requests(trained: TrainedModel, tokens: int) -> Requests:
     counts = {layer: np.zeros((len(ids), moe.router.config.experts), np.int32) for layer, moe in layers.items()}
     entering: list[np.ndarray] = []
 
-    def enter(batch: Batch, _: MoE, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    def enter(batch: Batch, _: MoELayer, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         given = dict(zip(("x", "padding"), arguments, strict=False)) | named
         if given["x"].shape[:2] != batch.inputs.shape:
             raise RaymoeError("A MoE of this model is not given one vector for each token, so it prefers no tokens.")
@@ -53,7 +53,9 @@ def count_requests(trained: TrainedModel, tokens: int) -> Requests:
 
     def routed(layer: int, _: Any, __: Any, routing: Routing) -> None:
         real = (entered := entering.pop()) >= 0  # the user's own model may route its pads
-        np.add.at(counts[layer], (ids.searchsorted(entered[real])[:, None], routing.expert.cpu().numpy()[real]), 1)
+        chosen = routing.expert.cpu().numpy()[real]
+        token, place = np.nonzero(chosen < counts[layer].shape[1])  # a route may be to no expert
+        np.add.at(counts[layer], (ids.searchsorted(entered[real])[token], chosen[token, place]), 1)
 
     for batch in batches:
         with ExitStack() as hooks:

@@ -17,11 +17,10 @@ from raymoe.config.targets import TARGET
 from raymoe.data import Corpus, Sampler, make_sampler
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.held_out import DATASET, PATHS, READING, check_repeated, other_path, other_text, own_text
-from raymoe.model.initialize import materialize
-from raymoe.run.checkpoint import load_weights
+from raymoe.run.checkpoint import WeightReader, model_tensors
 from raymoe.run.saved import SavedRun, read_run, tokenizer_of
 from raymoe.train.loss import Evaluation, chosen_precision, evaluate, validation_batches
-from raymoe.train.parallelize import new_model
+from raymoe.train.parallelize import give_values, new_model
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,13 @@ def load_model(
     step: str | int = "last",
     changes: Mapping[str, Any] | None = None,
     device: torch.device | None = None,
+    *,
+    streaming: bool = False,
 ) -> TrainedModel:
     """`step` is "last", "best" or a number. `changes` are config keys that leave the weights' shapes alone.
 
     With `data.path` among them, `evaluate` measures all of that text, as `launch eval` does.
+    With `streaming`, a block's weights are read each time that it runs, so that memory holds only one.
     A run with a model or a router of your own loads only if `changes` names it again, as `model.custom._target_`.
     Likewise, it reads a dataset of your own only with `data.dataset._target_`.
     """
@@ -77,16 +79,40 @@ def load_model(
             on_error.callback(shutil.rmtree, scratch)
             other = other_text(saved, config, changes, os.fspath(path), Path(scratch))
             weakref.finalize(other, on_error.pop_all().close)
-    model = new_model(config)
-    dtype = torch.float64 if config.train.precision == "fp64" else torch.float32
-    if not next(model.parameters()).is_meta:
-        model.to(device, dtype)
-    elif config.model.targets():  # it may have buffers that no checkpoint holds
-        materialize(model, config.seed, device, dtype)
-    else:  # drawing a large model's weights takes longer than loading them
-        model.to(dtype).to_empty(device=device)
-    load_weights(model, saved, step)
+    model = _loaded(config, saved, step, device, streaming)
     return TrainedModel(model.eval(), config, step, saved, device, other, datasets)
+
+
+def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, streaming: bool) -> torch.nn.Module:
+    read = WeightReader(saved, step)
+    model = new_model(config, None if config.model.is_decoder else saved.source())
+    dtype = torch.float64 if config.train.precision == "fp64" else torch.float32
+    names = {module: name for name, module in model.named_modules()}
+    streamed: set[str] = set()
+
+    def stream(block: torch.nn.Module) -> None:
+        parameters = dict(block.named_parameters(names[block]))
+        shapes = {name: each.shape for name, each in parameters.items()}
+
+        def resize(shapes: Mapping[str, torch.Size]) -> None:
+            for name, each in parameters.items():
+                each.data = each.new_empty(shapes.get(name, 0))
+
+        def fetch(*_: object) -> None:
+            resize(shapes)
+            read(dict(parameters))
+
+        resize({})
+        streamed.update(parameters)
+        block.register_forward_pre_hook(fetch)
+        block.register_forward_hook(lambda *_: resize({}))
+
+    if config.model.is_decoder and not (streaming or config.model.targets()):
+        model.to(dtype).to_empty(device=device)  # drawing a large model's weights takes longer than loading them
+    else:  # it may have buffers that no checkpoint holds
+        give_values(model, config, device, dtype, None, False, stream if streaming else lambda block: None)
+    read({name: each for name, each in model_tensors(model).items() if name not in streamed})
+    return model
 
 
 def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:

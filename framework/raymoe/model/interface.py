@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raymoe.moe.layer import MoE
+from raymoe.moe.layer import MoELayer
 
 
 class ModelOutput(NamedTuple):
@@ -36,9 +36,9 @@ def branches_of(block: nn.Module) -> list[nn.Module]:
     return [block.get_submodule(name) for name in getattr(block, "branches", [""])]
 
 
-def moe_layers(model: nn.Module) -> dict[MoE, int]:
+def moe_layers(model: nn.Module) -> dict[MoELayer, int]:
     """Each with its number in the metrics: that of its block, where no block has two, or else its own."""
-    layers = [module for module in model.modules() if isinstance(module, MoE)]
+    layers = [module for module in model.modules() if isinstance(module, MoELayer)]
     homes = {part: index for index, block in enumerate(blocks_of(model)) for part in block.modules()}
     by_block = {layer: homes[layer] for layer in layers if layer in homes}
     return by_block if len({*by_block.values()}) == len(layers) else {layer: at for at, layer in enumerate(layers)}

@@ -1,10 +1,10 @@
-"""SwiGLU experts: the routed ones, in stacked weights, and the shared ones."""
+"""The routed experts, in stacked weights on any number of workers, and the shared ones."""
 
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, Self, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.moe.dispatch import Dispatcher, ExpertTable, Routes
 from raymoe.moe.plan import plan_routes
-from raymoe.ops.experts import choose_kernel
+from raymoe.ops.experts import Kernel, choose_kernel
 from raymoe.ops.linear import Linear, compute_type, linear
 from raymoe.parallel.mesh import ExpertShard
 from raymoe.parallel.meter import Meter
@@ -35,18 +35,26 @@ def _under_present_autocast(function: Callable[[], Tensor], device: str) -> Call
     return call
 
 
-class Experts(ExpertShard):
-    """All of a layer's routed experts, or after `shard` one worker's."""
+class Computation(NamedTuple):
+    """How one call computes the experts that this worker holds."""
 
-    def __init__(self, width: int, config: MoEConfig, overlap: bool = True, group: ProcessGroup | None = None) -> None:
-        super().__init__()
-        self.kernel, self.overlap, self.meter = config.kernel, overlap, Meter()
-        self.table, self.ids = ExpertTable.contiguous(config.experts, 1), range(config.experts)
+    kernel: Kernel  # of the rows, the gates, the plan and the stacks
+    stacks: Sequence[Tensor]
+    takes_parts: bool = True  # whether it can be given only some of the experts, as slices of the stacks
+
+
+class RoutedExperts(ExpertShard):
+    """All of a layer's routed experts, or after `shard` one worker's. Each parameter stacks them on its first axis."""
+
+    def hold(self, experts: int, kernel: str, overlap: bool = True) -> None:
+        """Not in `__init__`, since a module that exists already may become one of these."""
+        self.kernel, self.overlap, self.meter = kernel, overlap, Meter()
+        self.table, self.ids = ExpertTable.contiguous(experts, 1), range(experts)
         self.group = None
         self.collective_group: ProcessGroup | None = None  # all the workers that a forward may wait for
-        self._place(group)
-        self.w_in = nn.Parameter(torch.empty(len(self.ids), 2 * config.hidden, width))  # the gate's rows, then the up's
-        self.w_out = nn.Parameter(torch.empty(len(self.ids), width, config.hidden))
+
+    def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
+        raise NotImplementedError
 
     def shard(self, group: ProcessGroup | None) -> None:
         """Keeps only this worker's share of the experts."""
@@ -57,9 +65,10 @@ class Experts(ExpertShard):
         self._place(group)
         if self.group is None:
             return
-        for name, stack in list(self.named_parameters(recurse=False)):
-            own = stack.detach()[self.ids.start : self.ids.stop].clone()
-            setattr(self, name, nn.Parameter(own, stack.requires_grad))
+        for path, stack in list(self.named_parameters()):
+            owner, _, name = path.rpartition(".")
+            own = stack.detach().chunk(self.group.size())[self.group.rank()].clone()
+            setattr(self.get_submodule(owner), name, nn.Parameter(own, stack.requires_grad))
 
     def _place(self, group: ProcessGroup | None) -> None:
         if group is not None and group.size() > 1:
@@ -82,11 +91,6 @@ class Experts(ExpertShard):
             spread_moments(copied)
         return copied
 
-    def initialize(self, seed: int, output_gain: float) -> None:
-        for slot, expert in enumerate(self.ids):
-            draw_(self.w_in.detach()[slot], derive_seed(seed, "in", expert))
-            draw_(self.w_out.detach()[slot], derive_seed(seed, "out", expert), output_gain)
-
     def forward(
         self,
         tokens: Tensor,
@@ -104,35 +108,55 @@ class Experts(ExpertShard):
             shapes = ", ".join(str(tuple(each.shape)) for each in (tokens, expert_ids, gates))
             raise ValueError(f"tokens, expert_ids and gates must be [T, width], [T, K] and [T, K], not {shapes}.")
         dtype = compute_type(tokens)
-        kernel = choose_kernel(self.kernel, tokens.device, dtype, len(self.ids))
         meanwhile = _under_present_autocast(meanwhile, tokens.device.type) if meanwhile else None
 
-        def compute(routes: Routes, w_in: Tensor, w_out: Tensor) -> Tensor:
+        def compute(routes: Routes, *weights: Tensor) -> Tensor:
             self.meter.routes += len(routes.gates)
-            return kernel(*routes, w_in, w_out)
+            return kernel(*routes, *weights)
 
         with torch.autocast(tokens.device.type, enabled=False), record_function("raymoe.experts"):
-            x, w_in, w_out = (tensor.to(dtype).contiguous() for tensor in (tokens, self.w_in, self.w_out))
+            x = tokens.to(dtype).contiguous()
+            kernel, stacks, takes_parts = self.computation(tokens.device, dtype)
             gates = gates.to(torch.promote_types(dtype, torch.float32))
             if self.group is None:
                 plan, request = plan_routes(expert_ids, len(self.ids), served)
-                y = compute(Routes(x, gates.flatten().index_select(0, request), plan), w_in, w_out)
+                y = compute(Routes(x, gates.flatten().index_select(0, request), plan), *stacks)
                 return y + meanwhile() if meanwhile else y
 
             dispatcher = Dispatcher(self.group, self.table, self.meter, self._ordinal)
-            sent = dispatcher.dispatch(x, expert_ids, gates, served, anchors=(w_in, w_out))
-            if not self.overlap:  # one pass over the experts, with matmuls as large as they can be
+            sent = dispatcher.dispatch(x, expert_ids, gates, served, anchors=stacks)
+            if not (self.overlap and takes_parts):  # one pass over the experts, with matmuls as large as they can be
                 more = meanwhile() if meanwhile else None
-                results, y = compute(sent.wait(with_staying=True), w_in, w_out).split([sum(sent.rows_in), len(x)])
+                results, y = compute(sent.wait(with_staying=True), *stacks).split([sum(sent.rows_in), len(x)])
                 add_results, y = dispatcher.combine(sent, results), y.clone()
             else:  # half of the routes that stay here hide the journey out, and the other half the journey back
                 held, half = len(self.ids), (len(self.ids) + 1) // 2
-                whole, early, late = zip(*(_WholeAndParts.apply(stack, half) for stack in (w_in, w_out)), strict=True)
+                whole, early, late = zip(*(_WholeAndParts.apply(stack, half) for stack in stacks), strict=True)
                 y = compute(sent.stays(0, half), *early)
                 more = meanwhile() if meanwhile else None
                 add_results = dispatcher.combine(sent, compute(sent.wait(), *whole))
                 y = y + compute(sent.stays(half, held), *late) if half < held else y.clone()
             return add_results(y if more is None else y.add_(more))
+
+
+class Experts(RoutedExperts):
+    """SwiGLU experts."""
+
+    def __init__(self, width: int, config: MoEConfig, overlap: bool = True, group: ProcessGroup | None = None) -> None:
+        super().__init__()
+        self.hold(config.experts, config.kernel, overlap)
+        self._place(group)
+        self.w_in = nn.Parameter(torch.empty(len(self.ids), 2 * config.hidden, width))  # the gate's rows, then the up's
+        self.w_out = nn.Parameter(torch.empty(len(self.ids), width, config.hidden))
+
+    def initialize(self, seed: int, output_gain: float) -> None:
+        for slot, expert in enumerate(self.ids):
+            draw_(self.w_in.detach()[slot], derive_seed(seed, "in", expert))
+            draw_(self.w_out.detach()[slot], derive_seed(seed, "out", expert), output_gain)
+
+    def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
+        stacks = [stack.to(dtype).contiguous() for stack in (self.w_in, self.w_out)]
+        return Computation(choose_kernel(self.kernel, device, dtype, len(self.ids)), stacks)
 
 
 class _WholeAndParts(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.seeds import derive_seed
-from raymoe.moe.experts import Experts, SharedExperts
+from raymoe.moe.experts import Experts, RoutedExperts, SharedExperts
 from raymoe.moe.plan import PadRemover, within_capacity
 from raymoe.moe.router import MakeRouter, Router, build_router, named_router
 
@@ -30,8 +30,86 @@ class MoEStats:
     requests: Tensor  # [batch, experts] int64: the load by sequence
 
 
-class MoE(nn.Module):
+class MoELayer(nn.Module):
+    """What our own layer and that of a `transformers` model share: all but how tokens choose their experts."""
+
+    width: int
+    capacity: int | None
+    router: Router
+    experts: RoutedExperts
+    shared: SharedExperts | None
+
+    @property
+    def collective_group(self) -> ProcessGroup | None:
+        """The workers that must all call this layer, or all skip it: the `group` of a `cond` around it."""
+        return self.experts.collective_group
+
+    @property
+    def chooser(self) -> nn.Module:
+        """The module whose parameters choose the experts."""
+        return self.router
+
+    def rebalance(self, load: Tensor) -> None:
+        """Call after each update, with `stats.load` summed over the step's micro-batches and workers."""
+        experts = self.router.config.experts
+        if load.shape != (experts,):
+            raise ValueError(f"load must be [experts] = ({experts},), not {tuple(load.shape)}.")
+        self.router.rebalance(load)
+
+    def forward(
+        self, x: Tensor, padding: Tensor | None = None, *given: Tensor, taken: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, MoEStats]:
+        """Maps [batch, length, width] to the same shape, with zeros where `padding` is true.
+
+        Also returns the weighted balancing loss plus z-loss, as a mean over this call's real tokens, and the stats.
+        `taken` [batch, experts] are the requests of each row's earlier tokens, which count against its capacity.
+        `given` are [batch, length, ...] results of a router that has run already.
+        """
+        if x.dim() != 3 or x.shape[2] != self.width:
+            raise ValueError(f"x must be [batch, length, {self.width}], not {tuple(x.shape)}.")
+        if padding is not None and padding.shape != x.shape[:2]:
+            raise ValueError(f"padding must be [batch, length] = {tuple(x.shape[:2])}, not {tuple(padding.shape)}.")
+        # A later token's score can take an earlier one's slot, so evaluation serves requests by position.
+        by_score = self.training and self.capacity is not None and self.router.config.truncate == "score"
+        if by_score and taken is not None:
+            raise ConfigError("model.moe.truncate=score is not causal in training, so a cache needs eval mode.")
+        batch, length, _ = x.shape
+        experts, top_k = self.router.config.experts, self.router.config.top_k
+        with record_function("raymoe.route"):
+            row = torch.arange(batch, device=x.device)[:, None].expand(batch, length)
+            pads = None if padding is None else PadRemover(padding)
+            tokens, row, *routed = (pads.remove(each) if pads else each.flatten(0, 1) for each in (x, row, *given))
+            routing = self.router(tokens, row, batch, *routed)
+            served = None
+            if self.capacity is not None:
+                served = within_capacity(
+                    routing.expert.flatten(),
+                    row[:, None].expand(-1, top_k).flatten(),
+                    rows=batch,
+                    experts=experts + routing.skips,
+                    capacity=self.capacity,
+                    precedence=routing.precedence if by_score else None,
+                    taken=taken,
+                )
+            if routing.skips:
+                real = routing.expert.flatten() < experts
+                served = real.nonzero().squeeze(1) if served is None else served[real[served]]
+        shared = None if self.shared is None else functools.partial(self.shared, tokens)
+        y = self._run_experts(tokens, routing.expert, routing.gates, served, shared)
+        requests = routing.requests
+        asked = int(requests.sum()) if routing.skips else routing.expert.numel()
+        dropped = 0 if served is None else asked - len(served)
+        stats = MoEStats(batch * length, len(tokens), dropped, requests.sum(0), routing.entropy, requests)
+        return pads.restore(y) if pads else y.view(x.shape), routing.aux_loss / max(len(tokens), 1), stats
+
+    def _run_experts(self, *arguments: Any) -> Tensor:
+        return self.experts(*arguments)
+
+
+class MoE(MoELayer):
     """A top-k mixture of SwiGLU experts. docs/layer.md describes the arguments and use in your own trainer."""
+
+    experts: Experts
 
     def __init__(
         self,
@@ -100,11 +178,6 @@ class MoE(nn.Module):
             raise ConfigError(f"model.moe.capacity_factor={config.capacity_factor} needs from_config's `capacity`.")
         return cls(width, **keys, capacity=capacity, seed=seed)
 
-    @property
-    def collective_group(self) -> ProcessGroup | None:
-        """The workers that must all call this layer, or all skip it: the `group` of a `cond` around it."""
-        return self.experts.collective_group
-
     def initialize(self, seed: int, output_gain: float = 1.0) -> None:
         """Draws the weights. An expert's depend on the seed and its global id, and not on where it lives."""
         fresh = build_router(self._make_router, self.width, self.router.config, derive_seed(seed, "router"))
@@ -119,53 +192,6 @@ class MoE(nn.Module):
         if self.shared is not None:
             self.shared.initialize(derive_seed(seed, "shared"), output_gain)
 
-    def rebalance(self, load: Tensor) -> None:
-        """Call after each update, with `stats.load` summed over the step's micro-batches and workers."""
-        experts = self.router.config.experts
-        if load.shape != (experts,):
-            raise ValueError(f"load must be [experts] = ({experts},), not {tuple(load.shape)}.")
-        self.router.rebalance(load)
-
-    def forward(
-        self, x: Tensor, padding: Tensor | None = None, *, taken: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, MoEStats]:
-        """Maps [batch, length, width] to the same shape, with zeros where `padding` is true.
-
-        Also returns the weighted balancing loss plus z-loss, as a mean over this call's real tokens, and the stats.
-        `taken` [batch, experts] are the requests of each row's earlier tokens, which count against its capacity.
-        """
-        if x.dim() != 3 or x.shape[2] != self.width:
-            raise ValueError(f"x must be [batch, length, {self.width}], not {tuple(x.shape)}.")
-        if padding is not None and padding.shape != x.shape[:2]:
-            raise ValueError(f"padding must be [batch, length] = {tuple(x.shape[:2])}, not {tuple(padding.shape)}.")
-        # A later token's score can take an earlier one's slot, so evaluation serves requests by position.
-        by_score = self.training and self.capacity is not None and self.router.config.truncate == "score"
-        if by_score and taken is not None:
-            raise ConfigError("model.moe.truncate=score is not causal in training, so a cache needs eval mode.")
-        batch, length, _ = x.shape
-        experts, top_k = self.router.config.experts, self.router.config.top_k
-        with record_function("raymoe.route"):
-            row = torch.arange(batch, device=x.device)[:, None].expand(batch, length)
-            pads = None if padding is None else PadRemover(padding)
-            tokens, row = (pads.remove(x), pads.remove(row)) if pads else (x.flatten(0, 1), row.flatten())
-            routing = self.router(tokens, row, batch)
-            served = None
-            if self.capacity is not None:
-                served = within_capacity(
-                    routing.expert.flatten(),
-                    row[:, None].expand(-1, top_k).flatten(),
-                    rows=batch,
-                    experts=experts,
-                    capacity=self.capacity,
-                    precedence=routing.precedence if by_score else None,
-                    taken=taken,
-                )
-        shared = None if self.shared is None else functools.partial(self.shared, tokens)
-        y = self.experts(tokens, routing.expert, routing.gates, served, shared)
-        dropped, requests = 0 if served is None else routing.expert.numel() - len(served), routing.requests
-        stats = MoEStats(batch * length, len(tokens), dropped, requests.sum(0), routing.entropy, requests)
-        return pads.restore(y) if pads else y.view(x.shape), routing.aux_loss / max(len(tokens), 1), stats
-
 
 class AuxLoss(nn.Module):
     """Call it with a further loss, summed over the real tokens, and the trainer adds that to the layers' own."""
@@ -177,7 +203,7 @@ class AuxLoss(nn.Module):
 @dataclass
 class Collected:
     aux_losses: list[Tensor] = field(default_factory=list)  # each summed over its real tokens
-    stats: list[tuple[MoE, MoEStats]] = field(default_factory=list)
+    stats: list[tuple[MoELayer, MoEStats]] = field(default_factory=list)
 
 
 @contextmanager
@@ -186,13 +212,13 @@ def collecting(model: nn.Module) -> Iterator[Collected]:
     collected = Collected()
 
     def collect(module: nn.Module, _: object, result: Any) -> None:
-        loss = result[1] * result[2].tokens if isinstance(module, MoE) else result
+        loss = result[1] * result[2].tokens if isinstance(module, MoELayer) else result
         if type(loss) is Tensor:  # and not a fake one, from a branch that `cond` only probes
             collected.aux_losses.append(loss)
-            collected.stats += [(module, result[2])] if isinstance(module, MoE) else []
+            collected.stats += [(module, result[2])] if isinstance(module, MoELayer) else []
 
     with ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, MoE | AuxLoss):
+            if isinstance(module, MoELayer | AuxLoss):
                 hooks.enter_context(module.register_forward_hook(collect))
         yield collected

@@ -32,6 +32,7 @@ class Routing(NamedTuple):
     requests: Tensor  # [B, E] of each sequence, before any are truncated
     entropy: Tensor  # summed over the tokens
     precedence: Tensor | None  # [T * K] the requests in the order that capacity serves them; None is by position
+    skips: bool = False  # whether `expert` may hold E, which stands for no route
 
 
 def precise_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, replace
 
 from raymoe.config import Config, ConfigError, ModelConfig
+from raymoe.config.sizes import Architecture
+from raymoe.hf.published import architecture_of
 from raymoe.plan.config import PlanConfig
 from raymoe.plan.memory import Memory, peak_memory
 from raymoe.plan.step_time import StepTime, Traffic, step_time, transfers
@@ -25,9 +27,9 @@ class Prediction:
     mfu: float
 
 
-def predict(config: Config, plan: PlanConfig) -> Prediction:
+def predict(config: Config, plan: PlanConfig, architecture: Architecture | None = None) -> Prediction:
     """`cluster.device=auto` is taken to be `cuda`. For `cpu`, only the memory and the traffic mean anything."""
-    work = Workload.of(config)
+    work = Workload.of(config, architecture)
     memory, sent = peak_memory(work), transfers(work)
     time = step_time(work, sent, memory.weights, plan)
     rate = config.train.global_batch * config.model.seq_len / time.total
@@ -37,13 +39,13 @@ def predict(config: Config, plan: PlanConfig) -> Prediction:
     return Prediction(config, work.precision, memory, fits, Traffic.of(sent), time, rate, mfu)
 
 
-def rank_layouts(config: Config, plan: PlanConfig) -> list[Prediction]:
+def rank_layouts(config: Config, plan: PlanConfig, architecture: Architecture | None = None) -> list[Prediction]:
     """Every way to run this training on its workers: those that fit, fastest first, then the rest, smallest first."""
     model, workers = config.model, config.cluster.workers
     experts = _divisors(math.gcd(workers, model.moe.experts)) if model.moe_layers else [1]
     shards = [False, True] if workers > 1 else [False]
     micro_batches = _divisors(config.train.global_batch // workers)
-    found = []
+    found, architecture = [], architecture or architecture_of(model)
     for mode, expert, shard, micro_batch in itertools.product(_memory_modes(model), experts, shards, micro_batches):
         parallel = replace(config.parallel, expert=expert, shard=shard)
         train = replace(config.train, micro_batch=micro_batch)
@@ -51,7 +53,7 @@ def rank_layouts(config: Config, plan: PlanConfig) -> list[Prediction]:
             candidate = replace(config, model=mode, parallel=parallel, train=train)
         except ConfigError:  # experts that cannot be cut evenly over their replicas
             continue
-        found.append(predict(candidate, plan))
+        found.append(predict(candidate, plan, architecture))
     return sorted(found, key=lambda each: (0, each.time.total) if each.fits else (1, each.memory.total))
 
 
@@ -60,6 +62,7 @@ def _memory_modes(model: ModelConfig) -> list[ModelConfig]:
     modes = [("store", "both", False)]
     modes += [("recompute", part, False) for part in ("attention", "experts", "both")]
     modes += [("recompute", part, True) for part in ("experts", "both")]
+    modes = [mode for mode in modes if model.is_decoder or mode[1] == "both"]
     modes += [("reversible", "both", False)] if model.stream == "coupled" else []
     return [replace(model, memory=memory, recompute=part, keep_delivered=keep) for memory, part, keep in modes]
 

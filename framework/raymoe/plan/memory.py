@@ -28,9 +28,18 @@ class Memory(NamedTuple):
 
 
 def peak_memory(work: Workload) -> Memory:
-    weights = _weights(work)
+    weights, trained = (
+        _weights(work),
+        _held(work, work.trained.dense, work.trained.experts / work.config.parallel.expert),
+    )
     moments = [
-        Memory(weights, weights if work.micro_batches > 1 else gradients, 2 * weights, activations, temporaries)
+        Memory(
+            weights,
+            trained if work.micro_batches > 1 else min(gradients, trained),
+            2 * trained,
+            activations,
+            temporaries,
+        )
         for gradients, activations, temporaries in _moments(work)
     ]
     return max(moments, key=sum)

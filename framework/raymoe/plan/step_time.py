@@ -62,7 +62,7 @@ def transfers(work: Workload) -> list[Transfer]:
 
 
 def _tokens(work: Workload) -> Transfer:
-    model, workers, moe = work.config.model, work.config.parallel.expert, work.branches[-1]
+    model, workers, moe = work.config.model, work.config.parallel.expert, work.moe
     backward = moe.delivered + work.remote_routes * work.wide  # rows there and back, and each route's gate
     counts = (workers - 1) * (model.moe.experts // workers + 2) * 8
     forward = backward + work.remote_routes * 4 + counts  # with each route's row, as an int32
@@ -89,8 +89,8 @@ def step_time(work: Workload, transfers: list[Transfer], held_bytes: float, plan
 
     tokens_s, all_reduce_s = seconds("tokens"), seconds("all_reduce")
     if config.parallel.overlap:
-        resends = chain[-1].rerun and not model.keep_delivered
-        moe_s = work.micro_batches * model.moe_layers * (3 + resends) * chain[-1].flops / rate
+        resends = work.moe.rerun and not model.keep_delivered
+        moe_s = work.micro_batches * model.moe_layers * (3 + resends) * work.moe.flops / rate
         tokens_s = max(0, tokens_s - moe_s / config.parallel.expert)  # behind the routes that stay on this worker
         all_reduce_s = max(0, all_reduce_s - backward_s)  # behind the last micro-batch's backward
     # FSDP works one unit ahead, and the experts' neighbour is the router, which is too small to hide them.

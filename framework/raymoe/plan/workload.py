@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.sizes import Architecture, Part, describe
+from raymoe.config.sizes import Architecture, Part, Sizes
+from raymoe.hf.published import architecture_of
 
 INDEX = 8  # bytes
 
@@ -41,7 +42,7 @@ class Workload:
     rows: float  # tokens that it sends to other workers, and so also that it receives
 
     @classmethod
-    def of(cls, config: Config) -> "Workload":
+    def of(cls, config: Config, architecture: Architecture | None = None) -> "Workload":
         check_can_plan(config)
         model, moe = config.model, config.model.moe
         device = "cpu" if config.cluster.device == "cpu" else "cuda"
@@ -57,9 +58,8 @@ class Workload:
             moe.experts, moe.top_k, moe.groups, moe.top_groups, config.parallel.expert, model.capacity, model.seq_len
         )
         routes, rows = tokens * routes, tokens * rows
-        return cls(
-            config, describe(model), device, precision, kernel, wide, narrow, micro_batches, tokens, routes, rows
-        )
+        architecture = architecture or architecture_of(model)
+        return cls(config, architecture, device, precision, kernel, wide, narrow, micro_batches, tokens, routes, rows)
 
     @property
     def cast(self) -> int:
@@ -69,6 +69,14 @@ class Workload:
     @property
     def remote_routes(self) -> float:
         return self.routes * (1 - 1 / self.config.parallel.expert)
+
+    @functools.cached_property
+    def trained(self) -> Sizes:
+        return self.architecture.trained(None if self.config.model.targets() else self.config.train)
+
+    @property
+    def moe(self) -> Branch:
+        return max(self.branches, key=lambda branch: branch.experts)
 
     @functools.cached_property
     def branches(self) -> list[Branch]:
@@ -94,6 +102,8 @@ def _reruns(work: Workload, name: str) -> bool:
 
 def _attention(work: Workload, part: Part) -> Branch:
     model, weights = work.config.model, part.matrix_size
+    if not model.is_decoder:
+        return _any_block(work, part)
     T, (D, Q) = work.tokens, part.matrices["out.weight"]
     K = (part.matrices["qkv.weight"][0] - Q) // 2
     saved = T * work.narrow * (D + (Q + 2 * K) + (Q + K) + Q)  # normed input; q, k, v; rotated q, k; mixed values
@@ -106,6 +116,16 @@ def _attention(work: Workload, part: Part) -> Branch:
     return Branch(weights, 0, flops, saved + work.cast * weights, scratch, _reruns(work, "attention"))
 
 
+def _any_block(work: Workload, part: Part) -> Branch:
+    """All of a `transformers` block but its MoE, from the sizes of its matrices alone."""
+    T, weights = work.tokens, part.matrix_size
+    outputs = sum(shape[0] for shape in part.matrices.values())
+    normed = sum(shape[0] for name, shape in part.others.items() if "norm" in name)
+    saved = T * (2 * work.narrow * outputs + 3 * work.wide * normed)  # a product, and what is made of it
+    flops = T * (2 * weights + work.architecture.attention_flops)
+    return Branch(weights, 0, flops, saved + work.cast * weights, T * work.narrow * outputs, _reruns(work, "attention"))
+
+
 def _mlp(work: Workload, part: Part) -> Branch:
     T, (D, H), weights = work.tokens, part.matrices["out.weight"], part.matrix_size
     saved = T * work.narrow * (D + 4 * H)  # normed input; a, b, silu(a) and their product
@@ -115,8 +135,8 @@ def _mlp(work: Workload, part: Part) -> Branch:
 
 def _moe(work: Workload, part: Part) -> Branch:
     model, parallel = work.config.model, work.config.parallel
-    T, (E, D, H) = work.tokens, part.experts["moe.experts.w_out"]
-    _, shared_hidden = part.matrices.get("moe.shared.out.weight", (D, 0))
+    T, E, D, H = work.tokens, model.moe.experts, model.width, model.moe.hidden
+    shared_hidden = max(part.matrix_size - E * D, 0) // (3 * D)
     held, one_expert = E // parallel.expert, part.expert_size // E
     weights, arrived = held * one_expert, work.rows * D * work.narrow
 

@@ -279,13 +279,18 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: state[name] for name, _ in (*model.named_parameters(), *model.named_buffers()) if name in state}
 
 
-def load_weights(model: nn.Module, saved: SavedRun, step: int) -> None:
-    """Fills a whole model, in one process, from a checkpoint of any layout."""
-    store = CheckpointStore(saved.dir)
-    if fault := store.damage(step):
-        others = ", ".join(str(label.step) for label in store.infos() if label.step != step) or "none"
-        raise ConfigError(f"{store.folder(step)} is damaged: {fault}. Other steps: {others}.")
-    try:
-        read_tensors(store.folder(step), {f"model.{name}": each for name, each in model_tensors(model).items()})
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Could not load {store.folder(step)}: {reason(error)}.") from error
+class WeightReader:
+    """Fills whole tensors, by their names in the model, from a checkpoint of any layout."""
+
+    def __init__(self, saved: SavedRun, step: int) -> None:
+        store = CheckpointStore(saved.dir)
+        self._folder = store.folder(step)
+        if fault := store.damage(step):
+            others = ", ".join(str(label.step) for label in store.infos() if label.step != step) or "none"
+            raise ConfigError(f"{self._folder} is damaged: {fault}. Other steps: {others}.")
+
+    def __call__(self, tensors: dict[str, Tensor]) -> None:
+        try:
+            read_tensors(self._folder, {f"model.{name}": each for name, each in tensors.items()})
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"Could not load {self._folder}: {reason(error)}.") from error

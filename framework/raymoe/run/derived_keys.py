@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from raymoe.config import ConfigError, DataConfig, ModelConfig
 from raymoe.config.data import is_pretokenised
-from raymoe.pretrained.adoption import adopt
-from raymoe.pretrained.equivalence import DEFAULTS, SHAPES
-from raymoe.pretrained.source import Source
+from raymoe.config.keys import AUTO
+from raymoe.hf.adoption import IMPLEMENTATION, adopt
+from raymoe.hf.decoder_family import DEFAULTS, SHAPES
+from raymoe.hf.source import Source
 from raymoe.storage import StoragePath
 
 if TYPE_CHECKING:  # it loads numpy, which `launch plan` can spare
@@ -69,6 +70,8 @@ def _derive(values: Mapping[str, Any], chosen: Collection[str], saved: "SavedRun
 
 def _adopt_as_before(saved: "SavedRun", values: dict[str, Any], chosen: Collection[str]) -> dict[str, Any]:
     stored = saved.config.flat()
+    if stored[IMPLEMENTATION] == "transformers" and values.get(IMPLEMENTATION, AUTO) == AUTO:
+        values = values | {IMPLEMENTATION: "transformers"}
     if (source := saved.source()) and source.name == stored["model.init_from"]:
         return adopt(source, values, chosen)
     left_open = [name for name in SHAPES if name not in chosen and values.get(name, DEFAULTS[name]) == DEFAULTS[name]]
@@ -132,12 +135,12 @@ def with_index_types(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _own_tokenizer(source: Source, values: Mapping[str, Any]) -> str | None:
-    if source.file("tokenizer.json"):
+    if any(map(source.file, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
         return source.name
     if values["model.vocab"] == BYTES or is_pretokenised(values):
         return None
     raise source.refusal(
-        f"has {values['model.vocab']:,} tokens, but no tokenizer.json. Set data.tokenizer to the folder or id of its"
+        f"has {values['model.vocab']:,} tokens, but no tokenizer. Set data.tokenizer to the folder or id of its"
         " tokenizer, or to bytes."
     )
 

@@ -16,9 +16,11 @@ from raymoe.config.keys import AUTO
 from raymoe.config.yaml import to_yaml
 from raymoe.data import Corpus, Stored, Tokenize
 from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
+from raymoe.hf.adoption import check_layout
+from raymoe.hf.published import check_weights, describe
+from raymoe.hf.shards import SINGLE, Shards
+from raymoe.hf.source import KeptSource, Source
 from raymoe.migrations import read_stored, write_stored
-from raymoe.pretrained.kept import KeptSource
-from raymoe.pretrained.shards import check_weights
 from raymoe.run import token_cache
 from raymoe.run.derived_keys import derive_keys
 from raymoe.run.fork import ForkPoint, find_fork_point
@@ -34,7 +36,7 @@ from raymoe.run.keys import (
     with_absolute_paths,
 )
 from raymoe.run.lock import RunLock, locked
-from raymoe.run.saved import RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_run, keep_source
+from raymoe.run.saved import CARRIED, RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_run, keep_source
 from raymoe.run.store import CheckpointStore
 from raymoe.storage import StoragePath, node_scratch, reason
 
@@ -51,6 +53,7 @@ class Run:
     finished: bool  # so nothing was written, and there is nothing to train
     changes: list[str]  # keys that differ from those that the run last had, or from a new fork's parent
     notices: list[str]
+    source: KeptSource | None = None
 
     @property
     def dir(self) -> StoragePath:
@@ -121,6 +124,8 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
             notices.append(_check_may_start_again(resumed))
     fork = find_fork_point(config) if config.run.fork_from and not (resumed and store.steps()) else None
     source, tokenizer = _source_and_tokenizer(config, resumed if infos else None, fork)
+    check_layout(config, source)
+    notices += _source_notices(config, source) if source and not (resumed or fork) else []
     corpus = _corpus(config, resumed, fork, tokenize, tokenizer, inherited)
     config = fill_auto(config, corpus.resolved_keys())
 
@@ -130,6 +135,8 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
         lock = lock.with_new_fencing_token()
         record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(resumed, reached, config)}
         _record(config, folder, record, source, tokenizer)
+        if source and source.record.get("carried") and not (resumed and infos):
+            _keep_carried(source, fork, folder / CARRIED / SINGLE)
         token_cache.publish(corpus, token_cache.shared_cache(config))
     before = resumed.config if resumed else config
     if fork:
@@ -137,14 +144,14 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
         before = dataclasses.replace(fork.parent.config_at(fork.step), run=config.run)
         notices += fork.notices
     changes = [text for name, text in changed_keys(before, config).items() if not (finished and decides_result(name))]
-    return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changes, notices)
+    return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changes, notices, source)
 
 
 def _check_unused(folder: StoragePath, config: Config) -> None:
     """A new run overwrites nothing of a sweep's or of another program's."""
     if (folder / SWEEP).exists():
         raise ConfigError(f"run.dir={folder} is a sweep. Add -m, or name the folder of one of its trials.")
-    names = ["config.yaml", "metrics.jsonl", "checkpoints", SOURCE]
+    names = ["config.yaml", "metrics.jsonl", "checkpoints", SOURCE, CARRIED]
     names += [TOKENIZER] if _copies_tokenizer(config, folder) else []
     if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"run.dir={folder} is not a raymoe run, yet holds {taken[0]}. Use another run.dir.")
@@ -188,8 +195,28 @@ def _source_and_tokenizer(
         tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
     if saved:
         return saved.source(), tokenizer
-    tensors = check_weights(config.model)
-    return keep_source(config.model.init_from, tensors) if config.model.init_from else None, tokenizer
+    source = keep_source(config.model.init_from) if config.model.init_from else None
+    if source and config.model.pretrained:
+        source.record |= check_weights(config.model)
+    return source, tokenizer
+
+
+def _source_notices(config: Config, source: KeptSource) -> list[str]:
+    notices, published = [], describe(source)
+    if not config.model.is_decoder and config.data.isolate_documents and not published.isolates:
+        notices.append(f"{published.family} cannot keep packed documents apart, so each gets its own row.")
+    if carried := source.record.get("carried"):
+        notices.append(
+            f"The model lacks {len(carried):,} of the source's tensors, such as {carried[0]}. Exports get them unchanged."
+        )
+    return notices
+
+
+def _keep_carried(source: KeptSource, fork: ForkPoint | None, file: StoragePath) -> None:
+    if fork:
+        (fork.parent.dir / CARRIED / SINGLE).copy_to(file)
+    else:
+        Shards(Source(source.pinned)).copy(source.record["carried"], file)
 
 
 def _corpus(

@@ -12,13 +12,14 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Role, value_types
-from raymoe.pretrained.families import read_config
-from raymoe.pretrained.source import Source
+from raymoe.config.sizes import Architecture
+from raymoe.hf.published import architecture_of, describe
+from raymoe.hf.source import Source
 from raymoe.run.saved import SavedRun, find_run, parse_fork_from, read_run
 from raymoe.storage import StoragePath
 
 ROLES = Config.roles()
-BALANCE = "model.moe.balance_weight"
+BALANCE, Z_WEIGHT = "model.moe.balance_weight", "model.moe.z_weight"
 
 
 def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,10 +95,29 @@ def resolve_auto(config: Config, resumed: SavedRun | None, reached: int = 0) -> 
         parent = read_run(folder, "run.fork_from")
         step = parent.step("last" if named is None else named)
         config = fill_auto(config, _inherited(parent.config_at(step), config))
-    if config.model.init_from and config.model.moe.balance_weight == AUTO:
-        weight = read_config(Source(config.model.init_from)).balance_weight
-        config = fill_auto(config, {} if weight is None else {BALANCE: weight})
+    if config.model.init_from and AUTO in (config.model.moe.balance_weight, config.model.moe.z_weight):
+        published = describe(Source(config.model.init_from))
+        weights = {BALANCE: published.balance_weight, Z_WEIGHT: published.z_weight or None}
+        if config.model.pretrained and not published.dense:  # its routers were shaped by no other loss
+            weights = {name: float(weight or 0) for name, weight in weights.items()}
+        config = fill_auto(config, {name: weight for name, weight in weights.items() if weight is not None})
     return config.resolved()
+
+
+def source_of(config: Config) -> Source | None:
+    """`model.init_from`, as the run or its parent has kept it, if either has begun."""
+    if not config.model.init_from:
+        return None
+    with suppress(ConfigError):
+        for folder in folder_of(config), *([parse_fork_from(config.run.fork_from)[0]] if config.run.fork_from else []):
+            if (saved := find_run(folder)) and saved.reached and (kept := saved.source()):
+                return kept
+    return Source(config.model.init_from)
+
+
+def architecture(config: Config) -> Architecture:
+    """The shapes of any model but the user's own."""
+    return architecture_of(config.model, None if config.model.is_decoder else source_of(config))
 
 
 def preview(config: Config) -> Config:

@@ -2,9 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,17 @@ from raymoe.config import Config, ConfigError
 from raymoe.config.saving import check_location
 from raymoe.data import Corpus
 from raymoe.data.tokenizer import Tokenizer, load_tokenizer
+from raymoe.hf.adoption import adopt
+from raymoe.hf.published import describe
+from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource, Source
 from raymoe.migrations import read_stored
-from raymoe.pretrained.adoption import adopt
-from raymoe.pretrained.kept import KeptSource
-from raymoe.pretrained.source import Source
 from raymoe.run import token_cache
 from raymoe.run.history import History
 from raymoe.run.store import CheckpointStore, best
 from raymoe.storage import StoragePath, reason
 
 RECORD, SOURCE, TOKENIZER, SWEEP = "run.json", "source.json", "tokenizer", "sweep.json"
+CARRIED = "carried"  # the folder of the source's tensors that the model does not have
 
 
 @dataclass(frozen=True)
@@ -154,12 +155,14 @@ def tokenizer_of(saved: SavedRun, named: str | None, special_tokens: bool | None
     return tokenizer
 
 
-def keep_source(name: str, tensors: Iterable[str] | None = None) -> KeptSource:
+def keep_source(name: str) -> KeptSource:
     """From the source itself."""
     source, digest = Source(name), None
     with suppress(ConfigError):  # it need not have a tokenizer
         digest = load_tokenizer(source.name).digest
-    return KeptSource.of(source, digest, tensors)
+    files = {file: content for file in (CONFIG, GENERATION, *PROCESSORS) if (content := source.read_json(file))}
+    kept = {"name": source.name, "pinned": source.pinned, "files": files, "tokenizer": digest}
+    return KeptSource(kept | {"published": asdict(describe(source))})
 
 
 def parse_fork_from(fork_from: str) -> tuple[StoragePath, str | int | None]:

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from raymoe.config import Config
 from raymoe.data import Corpus
+from raymoe.hf.published import describe
+from raymoe.hf.source import CONFIG, KeptSource, Source
+from raymoe.run.derived_keys import derive_keys
+from raymoe.run.keys import resolve_auto
 from raymoe.testing.diagnosis import SUSPECTS, likely_causes, symptom
 from raymoe.testing.findings import DELTA, TRUNCATION, Comparison, Findings, Group, resolution
 from raymoe.testing.shrink import shrink
@@ -30,15 +35,32 @@ GROUPS = {
     ".mlp.": "dense MLP",
     "head.": "head",
 }
+# For `transformers`' names, by a pattern. Whatever else a block has counts as its attention.
+THEIR_GROUPS = {
+    r"\.experts\.": "experts",
+    r"norm\w*\.(weight|bias)": "norms",
+    r"^(?!.*\.\d+\.).*head\.": "head",
+    r"^(?!.*\.\d+\.)": "embedding",
+    r"shared": "shared experts",
+    r"\.(router|gate)\.": "router",
+    r"\.(mlp|feed_forward)\.": "dense MLP",
+    r"": "attention",
+}
 
 
 def check_gradients(config: Config, device: torch.device | str = "cpu") -> Findings:
     """Checks the shrunken config. With several workers, each calls this in the default process group."""
     check_model_keys(config)
+    config = resolve_auto(Config.from_flat(derive_keys(config.flat())), None) if config.model.init_from else config
     config, device = shrink(config), torch.device(device)
     with tempfile.TemporaryDirectory(prefix="raymoe-gradcheck-") as folder:
         corpus = trial_corpus(config, Path(folder))
-        trial = Trial(config, corpus, device)
+        trial = Trial(
+            config,
+            corpus,
+            device,
+            source=None if config.model.implementation != "transformers" else _small_source(config),
+        )
         versus = AgainstReference(trial)
         # The reference has no dropout or noise, so only finite differences see the gradient with them.
         gradient = trial.real(randomness=True)[1] if config.model.is_random or config.targets() else versus.gradient
@@ -48,6 +70,14 @@ def check_gradients(config: Config, device: torch.device | str = "cpu") -> Findi
             cures = [] if versus.agrees() else _cures(trial, corpus, device)
             findings.causes.extend(likely_causes(findings, config, cures, versus.last_wrong_parameter()))
     return findings
+
+
+def _small_source(config: Config) -> KeptSource:
+    from raymoe.hf.shrink import shrink_config
+
+    source, model = Source(config.model.init_from or ""), config.model
+    written = shrink_config(source.config(), model.moe.experts, model.moe.top_k, model.vocab)
+    return KeptSource({"name": source.name, "files": {CONFIG: written}, "published": asdict(describe(source))})
 
 
 class AgainstReference:
@@ -64,10 +94,11 @@ class AgainstReference:
             "auxiliary loss": Comparison(auxiliary, self._tolerance),
         }
         self._errors = (self.gradient - self.wanted).abs() + self.spread
+        self._group_of = _their_group_of if trial.source else _group_of
         self.masks: dict[str, Tensor] = {}
         self._trained = [name for name, each in trial.trainer.model.named_parameters() if each.requires_grad]
         for name in self._trained:
-            mask = self.masks.setdefault(_group_of(name), torch.zeros_like(self.wanted, dtype=torch.bool))
+            mask = self.masks.setdefault(self._group_of(name), torch.zeros_like(self.wanted, dtype=torch.bool))
             self._named(mask)[name].fill_(True)
 
     def compare(self, mask: Tensor) -> Comparison:
@@ -81,7 +112,7 @@ class AgainstReference:
         for name, errors in reversed(self._named(self._errors).items()):
             if (
                 name in self._trained
-                and not errors.norm() <= self._tolerance * self.wanted[self.masks[_group_of(name)]].norm()
+                and not errors.norm() <= self._tolerance * self.wanted[self.masks[self._group_of(name)]].norm()
             ):
                 return name
         return None
@@ -90,6 +121,10 @@ class AgainstReference:
 def _group_of(parameter: str) -> str:
     module = re.sub(r"^blocks\.\d+\.", "", parameter).rpartition(".")[0]
     return next((group for part, group in GROUPS.items() if part in parameter), module or parameter)
+
+
+def _their_group_of(parameter: str) -> str:
+    return next(group for pattern, group in THEIR_GROUPS.items() if re.search(pattern, parameter))
 
 
 def _check_group(name: str, mask: Tensor, gradient: Tensor, trial: Trial, versus: AgainstReference) -> Group:
@@ -108,9 +143,10 @@ def _cures(trial: Trial, corpus: Corpus, device: torch.device) -> list[str]:
     """Turns each option off in turn, and returns those without which the mismatch is gone."""
     cures, values = [], trial.config.flat()
     for key, suspect in SUSPECTS.items():
-        if values[key] != suspect.off[key]:
+        would_leak = key == "data.packing" and trial.source and trial.config.data.isolate_documents
+        if values[key] != suspect.off[key] and not would_leak:
             control = shrink(Config.from_flat(values | suspect.off))
             layout = trial.layout if control.parallel.expert == trial.layout.expert else None
-            if AgainstReference(Trial(control, corpus, device, layout)).agrees():
+            if AgainstReference(Trial(control, corpus, device, layout, trial.source)).agrees():
                 cures.append(key)
     return cures

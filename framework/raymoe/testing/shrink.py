@@ -5,6 +5,8 @@ from typing import Any
 
 from raymoe.config import Config, ModelConfig
 
+_ANY_CODE = ("model.seq_len", "model.vocab", "model.moe.kernel", "model.moe.capacity_factor")
+
 
 def shrink(config: Config) -> Config:
     """The same layout and options at a toy size, in fp64. Shrinking the result changes nothing."""
@@ -20,6 +22,7 @@ def shrink(config: Config) -> Config:
         "model.seq_len": 14,
         "model.vocab": max(model.vocab, 256) if config.train.loss else 256,  # it may have a teacher of that size
         "model.init_from": None,  # its weights have other shapes
+        "model.pretrained": True,
         "data.tokenizer": config.data.tokenizer and "bytes",
         **_layers(model),
         **_heads(model),
@@ -33,11 +36,30 @@ def shrink(config: Config) -> Config:
         "train.precision": "fp64",
         "train.compile": False,
         "train.callbacks": None,
+        "train.freeze": None,
         "optim.custom": None,
     }
+    if model.implementation == "transformers":
+        small = {name: value for name, value in small.items() if not name.startswith("model.") or name in _ANY_CODE}
+        small |= _of_a_source(config)
     if reads_datasets(config):
         del small["model.seq_len"], small["model.vocab"], small["data.tokenizer"]
     return Config.from_flat(config.flat() | small)
+
+
+def _of_a_source(config: Config) -> dict[str, Any]:
+    """The worker shrinks the source's config.json to these, and to as few layers as have every kind of block."""
+    moe, step = config.model.moe, math.lcm(config.parallel.expert, 2)
+    experts = step * math.ceil(max(8, 2 * config.parallel.expert) / step)
+    by_position = config.data.isolate_documents and config.data.packing  # the reference sees one document at a time
+    return {
+        "model.pretrained": False,
+        "model.width": 32,
+        "model.moe.hidden": 12,
+        "model.moe.experts": experts,
+        "model.moe.top_k": min(moe.top_k, 3),
+        "model.moe.truncate": "position" if by_position else moe.truncate,
+    }
 
 
 def reads_datasets(config: Config) -> bool:

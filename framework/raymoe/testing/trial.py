@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import string
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, prepare_corpus
 from raymoe.data.own_dataset import open_datasets
+from raymoe.hf.source import Source
 from raymoe.model.decoder import Decoder
 from raymoe.model.interface import moe_layers
 from raymoe.moe.router import build_router, named_router
@@ -54,8 +56,17 @@ def trial_corpus(config: Config, folder: Path) -> Corpus:
 class Trial:
     """Every worker makes the same calls, and gets the same results. Vectors are those of `WholeModel`."""
 
-    def __init__(self, config: Config, corpus: Corpus, device: torch.device, layout: Layout | None = None) -> None:
-        self.config, self.trainer = config, Trainer(config, corpus, device, layout)
+    def __init__(
+        self,
+        config: Config,
+        corpus: Corpus,
+        device: torch.device,
+        layout: Layout | None = None,
+        source: Source | None = None,
+    ) -> None:
+        """`source` is the shrunken one of a `transformers` model, which is checked without its random draws."""
+        self.config, self.source, self.trainer = config, source, Trainer(config, corpus, device, layout, source=source)
+        _set_mode(self.trainer.model, not source)
         self.layout = self.trainer.layout
         self.whole = WholeModel(self.trainer.model, self.layout)
         self._generator = torch.Generator().manual_seed(derive_seed(config.seed, "gradcheck"))
@@ -73,9 +84,9 @@ class Trial:
 
     def real(self, *, randomness: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The task and auxiliary losses, the gradient and its copies' spread, from the code that trains."""
-        _set_mode(self.trainer.model, randomness).zero_grad()
+        _set_mode(self.trainer.model, randomness and not self.source).zero_grad()
         result = self.trainer.gradients(self._batches, self.coverage.step)
-        self.trainer.model.train()
+        _set_mode(self.trainer.model, not self.source)
         _, aux_loss, loss = mean_losses(result, self.layout)
         return self._weights.new_tensor([loss, aux_loss]), *self.whole.gradients()
 
@@ -101,7 +112,9 @@ class Trial:
             batches = [
                 rows.take(part) for part in order.reshape(-1, 1 if own and self.config.micro_batch > 1 else size)
             ]
-            losses, weights = self._unsharded(batches) if own else self._plain(*batches)
+            losses, weights = (
+                self._unsharded(batches) if own else (self._unmodified if self.source else self._plain)(*batches)
+            )
             for row, loss in zip(results, losses, strict=True):
                 row[0] = loss.detach()
                 if loss.requires_grad:  # a dense model has no auxiliary loss
@@ -123,13 +136,24 @@ class Trial:
         )
         return losses, [weights]
 
+    def _unmodified(self, batch: Batch) -> tuple[Sequence[Tensor], list[Tensor]]:
+        from raymoe.testing.unmodified import unmodified_losses, unmodified_model
+
+        assert self.source is not None
+        named = self.whole.named(self._weights)
+        model = unmodified_model(self.source.config(), named | dict(self.trainer.model.named_buffers()))
+        losses = unmodified_losses(model, self.trainer.model, MicroBatch.of(batch, torch.device("cpu")))
+        return losses, [model.get_parameter(name) for name in named]
+
     def _unsharded(self, batches: list[Batch]) -> tuple[Sequence[Tensor], list[Tensor]]:
         """The same for the user's own model or loss, which has no reference but itself, whole and stored."""
         trainer = self.trainer
         config = self.config.with_keys(
             {"model.memory": "store", "model.recompute": "both", "model.keep_delivered": False}
         )
-        model = _set_mode(build_model(config, None, trainer.device, torch.float64), False).requires_grad_()
+        model = _set_mode(
+            build_model(config, None, trainer.device, torch.float64, source=self.source), False
+        ).requires_grad_()
         values = self.whole.named(self._weights) | dict(trainer.model.named_buffers())
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             tensor.detach().copy_(values[name].view_as(tensor))
@@ -148,8 +172,8 @@ class Trial:
     def _unbalance_routers(self) -> None:
         """A bias of zeros steers nothing, and even shares give the balancing loss no gradient."""
         for name, buffer in self.trainer.model.named_buffers():
-            if name.endswith(".balance_bias"):
-                buffer.copy_(0.5 / len(buffer) * self.random_like(buffer))
+            if re.search(r"\.(balance|\w*correction|expert|balancing)_bias", name):
+                buffer.add_(0.5 / len(buffer) * self.random_like(buffer))
             elif name.endswith(".balance_share"):
                 buffer.copy_(self.random_like(buffer).softmax(0))
 
@@ -179,8 +203,8 @@ class Trial:
         """This worker's part of the loss, and its counts for `Coverage`."""
         self.trainer.seed_randomness(step)
         total, counts = self._weights.new_zeros(()), torch.zeros(6, dtype=torch.int64)
-        unused = getattr(self.trainer.model, "unused_parameters", lambda step: ())(step)
-        layers = sum(layer.experts.w_in not in unused for layer in moe_layers(self.trainer.model))
+        unused: set[Tensor] = getattr(self.trainer.model, "unused_parameters", lambda step: set())(step)
+        layers = sum(unused.isdisjoint(layer.experts.parameters()) for layer in moe_layers(self.trainer.model))
         for batch in self._on_device:
             sums, tokens = self.trainer.forward(batch, step), batch.tokens
             total += sum(self._divisors.means(sums))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from raymoe.config import TrainingError
-from raymoe.config.sizes import sizes
+from raymoe.hf.published import architecture_of
 from raymoe.ops import library
 from raymoe.run.checkpoint import Checkpoints, is_sane
 from raymoe.run.folder import Run, rewind_keys
@@ -157,7 +157,7 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
         lambda: any(map(CheckpointStore(run.dir).is_committed, CheckpointStore(run.dir).steps()))
     )
     check_model_keys(config)
-    trainer = Trainer(config, corpus, device, pretrained=not resuming)
+    trainer = Trainer(config, corpus, device, pretrained=not resuming, source=run.source)
 
     def after_forward(*_: object) -> None:
         group.alive()
@@ -168,7 +168,8 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
 
 def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
     (total, active, in_matmuls), device = count_parameters(trainer.model), trainer.device
-    flops_per_token = 6 * in_matmuls if run.config.model.custom else sizes(run.config.model).flops_per_token
+    model = run.config.model
+    flops_per_token = 6 * in_matmuls if model.custom else architecture_of(model, run.source).sizes.flops_per_token
     for text in [*run.notices, *([f"This command changes {', '.join(run.changes)}."] if run.changes else [])]:
         report(Notice(text))
     peak = (run.config.train.peak_tflops or 0) * 1e12 or peak_flops(device, trainer.precision)

@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.profiler import record_function
 
+from raymoe.autodiff.recompute import recompute_grad
 from raymoe.config import Config, ConfigError
+from raymoe.config.hardware import LOGITS_PER_CHUNK
 from raymoe.config.targets import Target
 from raymoe.data import Batch, Sampler, validation_order
 from raymoe.model.interface import ModelOutput
-from raymoe.moe.layer import MoE, MoEStats, collecting
+from raymoe.moe.layer import MoELayer, MoEStats, collecting
 from raymoe.ops.loss import summed_cross_entropy
 from raymoe.parallel.mesh import Layout
 
@@ -71,8 +73,18 @@ def cross_entropy(output: ModelOutput, batch: MicroBatch) -> Tensor:
         hidden, targets = hidden.index_select(0, scored), targets[scored]
     if (weight := output.head_weight) is not None:
         return summed_cross_entropy(hidden, weight, targets)
-    logits = output._replace(hidden=hidden).logits
-    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="sum")
+
+    def of_rows(rows: Tensor, targets: Tensor) -> Tensor:
+        logits = output._replace(hidden=rows).logits
+        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets, reduction="sum")
+
+    with torch.no_grad():
+        vocab = output._replace(hidden=hidden.new_zeros(1, hidden.shape[1])).logits.shape[1]
+    size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // vocab)
+    if output.head is None or len(hidden) <= size:
+        return of_rows(hidden, targets)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.stack([recompute_grad(of_rows)(*chunk) for chunk in chunks]).sum()
 
 
 def build_loss(config: Config, device: torch.device, dtype: torch.dtype) -> Loss:
@@ -97,7 +109,7 @@ class Sums(NamedTuple):
     cross_entropy: Tensor
     aux_loss: Tensor
     extras: dict[str, Tensor]
-    stats: list[tuple[MoE, MoEStats]]
+    stats: list[tuple[MoELayer, MoEStats]]
 
 
 def forward(model: nn.Module, loss: Loss, batch: MicroBatch, precision: str, step: int | None = None) -> Sums:
@@ -122,12 +134,13 @@ def forward(model: nn.Module, loss: Loss, batch: MicroBatch, precision: str, ste
 
 
 def predict(model: nn.Module, batch: MicroBatch, step: int | None = None) -> ModelOutput:
-    """Calls the model with the inputs, and with those other parts of the batch that its `forward` names."""
-    named, owner = inspect.signature(model.forward).parameters, f"{type(model).__name__}.forward"
+    """Calls the model with the inputs, and with those other parts of the batch that it names."""
+    adapted = vars(model).get("predict")  # what stands for the forward of a `transformers` model
+    named, owner = inspect.signature(adapted or model.forward).parameters, f"{type(model).__name__}.forward"
     if batch.documents is not None and "documents" not in named:
         raise ConfigError(f"data.isolate_documents=true would have no effect: {owner} takes no `documents`.")
     offered = batch.extras | {"padding": batch.padding, "documents": batch.documents, "step": step}
-    result = model(batch.inputs, **{name: value for name, value in offered.items() if name in named})
+    result = (adapted or model)(batch.inputs, **{name: value for name, value in offered.items() if name in named})
     output = result if isinstance(result, ModelOutput) else ModelOutput(getattr(result, "logits", result))
     if not isinstance(output.hidden, Tensor) or output.hidden.shape[:-1] != batch.inputs.shape:
         raise ConfigError(f"{owner} must return logits of shape [batch, length, vocab], or a raymoe.ModelOutput.")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from raymoe.config import Config, ConfigError
 from raymoe.model.interface import moe_layers
-from raymoe.moe.layer import MoE, MoEStats
+from raymoe.moe.layer import MoELayer, MoEStats
 from raymoe.parallel.mesh import Layout
 from raymoe.parallel.meter import Meter
 from raymoe.train.loss import Sums
@@ -28,10 +28,10 @@ class StepResult:
     count: float  # what the loss counts
     grad_norm: float = 0.0
     lr: float = 0.0
-    layers: dict[MoE, int] = field(default_factory=dict)  # those that the step did not drop, with their numbers
+    layers: dict[MoELayer, int] = field(default_factory=dict)  # those that the step did not drop, with their numbers
     losses: list[Tensor] = field(default_factory=list)  # [cross-entropy, auxiliary, loss] sums, for each micro-batch
     extras: list[tuple[str, Tensor]] = field(default_factory=list)
-    stats: list[tuple[MoE, MoEStats]] = field(default_factory=list)
+    stats: list[tuple[MoELayer, MoEStats]] = field(default_factory=list)
 
     def means(self, sums: Sums) -> tuple[Tensor, Tensor]:
         """A micro-batch's part of the loss and of the auxiliary loss."""

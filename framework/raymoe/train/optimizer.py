@@ -64,10 +64,17 @@ class _Part(NamedTuple):
     """What the optimizer takes for a parameter: this worker's share of one, or one expert's matrix."""
 
     parameter: Tensor
-    slot: int | None  # in the stack of experts
+    held: int = 0  # how many experts it stacks
+    slot: int | None = None  # among them
 
     def of(self, tensor: Tensor) -> Tensor:
-        return local_part(tensor.detach()) if self.slot is None else local_part(tensor.detach())[self.slot]
+        local = local_part(tensor.detach())
+        return local if self.slot is None else local.unflatten(0, (self.held, -1))[self.slot].squeeze(0)
+
+    @property
+    def axes(self) -> int:
+        """Of one expert's part, for a stack."""
+        return self.parameter.dim() - (self.held > 0 and len(self.parameter) == self.held)
 
 
 class ShardedOptimizer:
@@ -77,15 +84,16 @@ class ShardedOptimizer:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         if not trained:
             raise ConfigError("Every parameter of the model is frozen, so there is nothing to train.")
-        self._parts = {name: _Part(parameter, None) for name, parameter in trained.items()}
+        ids = {stack: layer.experts.ids for layer in moe_layers(model) for stack in layer.experts.parameters()}
+        self._parts = {name: _Part(each, len(ids.get(each, ()))) for name, each in trained.items()}
         make: Callable[[Groups], Any] = functools.partial(AdamW, config=config.optim)
         for target in Target.all_of("optim.custom", config.optim.custom):
             make = target.bind("parameter_groups")
-            by_expert = _by_expert(model, trained)
+            by_expert = _by_expert(trained, ids)
             if not _is_elementwise(target, make, by_expert, config, layout):
                 self._parts = by_expert
         self._views = {name: nn.Parameter(part.of(part.parameter)) for name, part in self._parts.items()}
-        self.inner = make(_groups(self._views, config.optim.lr, config.optim.weight_decay))
+        self.inner = make(_groups(self._views, self._parts, config.optim.lr, config.optim.weight_decay))
         self._as_built = [{key: _copy(value) for key, value in group.items()} for group in self.inner.param_groups]
         self._peak = config.optim.lr
 
@@ -140,22 +148,22 @@ class ShardedOptimizer:
                 yield f"group{index}.{key}", group, built, key
 
 
-def _groups(parameters: dict[str, nn.Parameter], lr: float, weight_decay: float) -> Groups:
+def _groups(parameters: dict[str, nn.Parameter], parts: dict[str, _Part], lr: float, weight_decay: float) -> Groups:
     """The matrices, and then the norms and biases, which do not decay."""
     groups = []
     for is_matrix, decay in (True, weight_decay), (False, 0.0):
-        if named := {name: each for name, each in parameters.items() if (each.dim() > 1) == is_matrix}:
+        if named := {name: each for name, each in parameters.items() if (parts[name].axes > 1) == is_matrix}:
             groups.append({"params": [*named.values()], "param_names": [*named], "lr": lr, "weight_decay": decay})
     return groups
 
 
-def _by_expert(model: nn.Module, trained: dict[str, nn.Parameter]) -> dict[str, _Part]:
+def _by_expert(trained: dict[str, nn.Parameter], ids: dict[nn.Parameter, range]) -> dict[str, _Part]:
     """An expert's matrix is whole on its worker in every layout, which a stack of experts is not."""
-    ids = {stack: layer.experts.ids for layer in moe_layers(model) for stack in layer.experts.parameters()}
     parts: dict[str, _Part] = {}
     for name, parameter in trained.items():
-        experts = {f"{name}.{expert}": _Part(parameter, slot) for slot, expert in enumerate(ids.get(parameter, ()))}
-        parts |= experts or {name: _Part(parameter, None)}
+        held = ids.get(parameter, ())
+        experts = {f"{name}.{expert}": _Part(parameter, len(held), slot) for slot, expert in enumerate(held)}
+        parts |= experts or {name: _Part(parameter)}
     return parts
 
 
@@ -169,12 +177,12 @@ def _is_elementwise(
         generator = torch.Generator().manual_seed(0)
 
         def drawn(part: _Part) -> Tensor:
-            whole = torch.randn([4] * (part.parameter.dim() - (part.slot is not None)), generator=generator)
+            whole = torch.randn([4] * part.axes, generator=generator)
             return (whole[:rows] if whole.dim() else whole).to(like.device, like.dtype)
 
         tiny = {name: nn.Parameter(drawn(part)) for name, part in parts.items()}
         try:
-            optimizer = make(_groups(tiny, 0.1, config.optim.weight_decay))
+            optimizer = make(_groups(tiny, parts, 0.1, config.optim.weight_decay))
             for step in range(1, 4):
                 for name, each in tiny.items():
                     each.grad = drawn(parts[name]) * (1000**step if name == louder else 1)

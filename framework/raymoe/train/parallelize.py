@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.compiler.config
@@ -15,23 +15,50 @@ from raymoe.autodiff.recompute import recompute_grad
 from raymoe.config import Config, ConfigError, ModelConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.config.targets import Target
+from raymoe.hf.published import describe
+from raymoe.hf.source import Source
 from raymoe.model.decoder import Block, Decoder
 from raymoe.model.initialize import materialize
 from raymoe.model.interface import blocks_of, branches_of, moe_layers
-from raymoe.moe.experts import Experts
-from raymoe.moe.layer import AuxLoss, MoE
+from raymoe.moe.experts import RoutedExperts
+from raymoe.moe.layer import AuxLoss, MoELayer
 from raymoe.parallel.all_to_all import sending_once
 from raymoe.parallel.mesh import Layout
-from raymoe.pretrained.load import Loader
+
+if TYPE_CHECKING:  # it imports transformers
+    from raymoe.hf.load import Loader
 
 _APPLIED_FROM_OUTSIDE = ("custom", "vocab", "seq_len", "memory", "recompute", "keep_delivered")
 
 
-def new_model(config: Config) -> nn.Module:
-    """Whole, and the same on every worker: on the CPU, or on the meta device if its constructor goes there."""
-    if config.model.custom is None:
-        return Decoder(config.model, config.seed)
-    target = Target("model.custom", config.model.custom)
+def new_model(config: Config, source: Source | None = None) -> nn.Module:
+    """Whole, and the same on every worker: on the meta device, or on the CPU if the user's constructor leaves it there.
+
+    `source` stands in for `model.init_from`.
+    """
+    if config.model.custom:
+        model = _own_model(config)
+    elif config.model.is_decoder:
+        model = Decoder(config.model, config.seed)
+    else:
+        model = _transformers_model(config, source or Source(config.model.init_from or ""))
+    for name in config.train.frozen(dict(model.named_parameters())):
+        model.get_parameter(name).requires_grad_(False)
+    return model
+
+
+def _transformers_model(config: Config, source: Source) -> nn.Module:
+    from raymoe.hf.causal_lm import adapt
+    from raymoe.hf.skeleton import skeleton
+
+    if config.data.isolate_documents and config.data.packing and not describe(source).isolates:
+        raise source.refusal("cannot keep packed documents apart. With data.isolate_documents, set data.packing=false.")
+    precise = config.train.precision == "fp64"
+    return adapt(skeleton(source.config()), config.model.moe, config.model.capacity, precise=precise)
+
+
+def _own_model(config: Config) -> nn.Module:
+    target = Target("model.custom", config.model.custom or {})
     make = target.bind(**_asked_for(target, config))
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(derive_seed(config.seed, "model"))
@@ -65,34 +92,27 @@ def check_model_keys(config: Config) -> None:
 
 
 def build_model(
-    config: Config, layout: Layout | None, device: torch.device, dtype: torch.dtype, pretrained: bool = True
+    config: Config,
+    layout: Layout | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    pretrained: bool = True,
+    source: Source | None = None,
 ) -> nn.Module:
-    """With no `layout`, it is whole. Without `pretrained`, `model.init_from` is not read: a checkpoint will follow."""
-    model, init_from = new_model(config), config.model.init_from if pretrained else None
+    """With no `layout`, it is whole. Without `pretrained`, no weights are read: a checkpoint will follow."""
+    model, loader = new_model(config, source), None
+    if pretrained and config.model.starts_pretrained:
+        from raymoe.hf.load import Loader
 
-    def fill(after_block: Callable[[nn.Module], None]) -> None:
-        if not next(model.parameters()).is_meta:
-            model.to(device, dtype)
-            for block in dict.fromkeys(blocks_of(model)):
-                after_block(block)
-        elif init_from is None:
-            materialize(model, config.seed, device, dtype, after_block)
-        else:
-            loader = Loader(cast(Decoder, model), init_from)
-
-            def load(block: nn.Module) -> None:
-                loader.load_block(cast(Block, block))
-                after_block(block)
-
-            materialize(model, config.seed, device, dtype, load)
-            loader.load_outer()
-
+        share = (layout.rank % layout.expert, layout.expert) if layout else (0, 1)
+        loader = Loader(source or Source(config.model.init_from or ""), config.model, share)
+    fill = functools.partial(give_values, model, config, device, dtype, loader, pretrained)
     for layer in moe_layers(model):
         layer.experts.overlap &= config.parallel.overlap
     if layout is None:
         fill(lambda block: None)
         return model
-    parallelize(model, layout, shard=config.parallel.shard, fill=fill)
+    shard_model(model, layout, shard=config.parallel.shard, fill=fill)
     if config.train.compile:
         _compile(model)
     if config.model.memory == "recompute":
@@ -100,17 +120,48 @@ def build_model(
     return model
 
 
-def parallelize(
+def give_values(
+    model: nn.Module,
+    config: Config,
+    device: torch.device,
+    dtype: torch.dtype,
+    loader: "Loader | None",
+    draw: bool,
+    after_block: Callable[[nn.Module], None],
+) -> None:
+    """A block at a time. Without a `loader` and without `draw`, a checkpoint must follow."""
+    if not next(model.parameters()).is_meta:
+        model.to(device, dtype)
+        for block in dict.fromkeys(blocks_of(model)):
+            after_block(block)
+    elif config.model.implementation == "transformers":
+        from raymoe.hf import initialize
+
+        fill = functools.partial(loader.fill, model) if loader else None if draw else lambda *_: None
+        initialize.materialize(model, config.seed, device, dtype, after_block, fill)
+    elif loader:
+
+        def load(block: nn.Module) -> None:
+            loader.fill_decoder(cast(Decoder, model), cast(Block, block).layer)
+            after_block(block)
+
+        materialize(model, config.seed, device, dtype, load)
+        loader.fill_decoder(cast(Decoder, model), None)
+    else:
+        materialize(model, config.seed, device, dtype, after_block)
+
+
+def shard_model(
     model: nn.Module,
     layout: Layout,
     *,
     shard: bool = False,
     fill: Callable[[Callable[[nn.Module], None]], None] | None = None,
-) -> nn.Module:
-    """Spreads the experts of each `MoE` over the mesh's expert axis, in place. Parameters keep their names.
+) -> None:
+    """Spreads each layer's experts over the mesh's expert axis, and with `shard`, applies FSDP2.
 
-    With `shard`, FSDP2 also cuts dense weights over all workers, and experts over their replicas. `fill` gives a model
-    on the meta device its values, and calls its argument with each block, so that only one is ever whole.
+    `fill` gives a model on the meta device its values, and calls its argument with each block, so that only one is ever
+    whole.
     """
     shard = shard and layout.workers > 1
     for layer in moe_layers(model):
@@ -130,7 +181,6 @@ def parallelize(
         after_block(block)
     if shard:  # the loss reads the head after the model has returned
         _fully_shard(model, layout, reshard_after_forward=False)
-    return model
 
 
 def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
@@ -139,7 +189,9 @@ def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
 
     assert layout.mesh is not None and layout.world_group is not None
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is ever changed in place
-    stacks = [module for module in unit.modules() if isinstance(module, Experts) and not isinstance(module, FSDPModule)]
+    stacks = [
+        module for module in unit.modules() if isinstance(module, RoutedExperts) and not isinstance(module, FSDPModule)
+    ]
     for experts in stacks if layout.replicas > 1 else ():
         if uneven := [each.shape[1] for each in experts.parameters() if each.shape[1] % layout.replicas]:
             raise ConfigError(f"An expert's {uneven[0]} rows cannot be sharded evenly over {layout.replicas} replicas.")
@@ -148,6 +200,9 @@ def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
             experts, mesh=layout.mesh["replica"], reshard_after_forward=True, shard_placement_fn=lambda _: Shard(1)
         )
     whole = {each for experts in stacks if layout.replicas == 1 for each in experts.parameters()}
+    # FSDP takes no scalars, and a frozen vector may be a routing bias, which each worker moves.
+    small = (each for each in unit.parameters() if not hasattr(each, "to_local") and each.squeeze().dim() <= 1)
+    whole |= {each for each in small if not (each.dim() and each.requires_grad)}
     world = DeviceMesh.from_group(layout.world_group, layout.mesh.device_type)
     fully_shard(unit, mesh=world, ignored_params=whole, **options)
 
@@ -186,7 +241,8 @@ def _compile(model: nn.Module) -> None:
         part
         for block in dict.fromkeys(blocks_of(model))
         for part in block.children()
-        if any(True for _ in part.parameters()) and not any(isinstance(each, MoE | AuxLoss) for each in part.modules())
+        if any(True for _ in part.parameters())
+        and not any(isinstance(each, MoELayer | AuxLoss) for each in part.modules())
     ]
     if not parts:
         raise ConfigError("train.compile=true compiles the parts of a model's `blocks` that hold no MoE. It has none.")

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 from raymoe.config import Config, TrainingError
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, make_sampler
+from raymoe.hf.source import Source
 from raymoe.model.interface import moe_layers
 from raymoe.parallel.gradients import GradientSync, clip_grad_norm
 from raymoe.parallel.mesh import Layout
@@ -35,6 +36,7 @@ class Trainer:
         device: torch.device,
         layout: Layout | None = None,
         pretrained: bool = True,
+        source: Source | None = None,
     ) -> None:
         config = config.resolved()
         parallel, timeout = config.parallel, timedelta(seconds=config.cluster.timeout_s)
@@ -44,14 +46,14 @@ class Trainer:
         master = torch.float64 if self.precision == "fp64" else torch.float32
         self.train_sampler = make_sampler(config, corpus, "train")
         self.validation_sampler = make_sampler(config, corpus, "validation")
-        self.model = build_model(config, self.layout, device, master, pretrained)
+        self.model = build_model(config, self.layout, device, master, pretrained, source)
         self.loss = build_loss(config, device, master)
         self.optimizer = ShardedOptimizer(self.model, config, self.layout)
         self.sync = GradientSync(self.model, self.layout, bucket_mb=parallel.bucket_mb, overlap=parallel.overlap)
         self.meter, self._layers = self.sync.meter, moe_layers(self.model)
         for layer in self._layers:
             layer.experts.meter = self.meter
-        self._may_draw = config.model.is_random or bool(config.targets())
+        self._may_draw = config.model.is_random or not config.model.is_decoder or bool(config.targets())
         model_tensors(self.model)  # refuses now what a save would not hold
 
     def step(self) -> StepResult:
@@ -82,7 +84,9 @@ class Trainer:
         micro_batches = [MicroBatch.of(batch, self.device) for batch in batches]
         result = self.count(micro_batches)
         unused: set[Tensor] = getattr(self.model, "unused_parameters", lambda step: set())(step)
-        result.layers = {layer: at for layer, at in self._layers.items() if layer.experts.w_in not in unused}
+        result.layers = {
+            layer: at for layer, at in self._layers.items() if unused.isdisjoint(layer.experts.parameters())
+        }
         self.seed_randomness(step)
         for batch in micro_batches:
             with record_function("raymoe.forward"):
@@ -149,6 +153,7 @@ class Trainer:
         settings = self.optimizer.prepare_to_load(progress.updates)
         buffers = [f"model.{name}" for name, _ in self.model.named_buffers()]  # a fork may add one
         tensors = self.tensors() | settings
-        read(tensors, [*settings, *buffers])
+        thawed = [name for name in tensors if not name.startswith("model.")] if self.config.run.fork_from else []
+        read(tensors, [*settings, *buffers, *thawed])  # a parent has no moments for what it froze
         self.optimizer.finish_loading(tensors)
         self.progress = progress

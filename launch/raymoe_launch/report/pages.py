@@ -9,8 +9,8 @@ import numpy as np
 
 from raymoe.config import Config
 from raymoe.config.overrides import spelled
-from raymoe.config.sizes import sizes
 from raymoe.config.targets import TARGET
+from raymoe.hf.published import architecture_of
 from raymoe.run.saved import SavedRun
 from raymoe.storage import StoragePath
 from raymoe_launch.report.charts import (
@@ -56,7 +56,7 @@ def run_page(title: str, saved: SavedRun, metrics: Metrics, preferences: Markup)
         "Steps" if saved.finished else f"Steps so far, of {config.train.steps:,}": f"{metrics.step:,}",
     }
     if not config.model.custom:  # whose size only its own code knows
-        size = sizes(config.model)
+        size = architecture_of(config.model, None if config.model.is_decoder else saved.source()).sizes
         figures["Parameters"] = short(size.total, 3)
         if config.model.moe_layers:
             figures["Active for a token"] = short(size.active, 3)

@@ -7,13 +7,28 @@
 
 static inline float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 
+// As `sides` in ops/experts/clamp.py, which a limit of 0 turns off. NaN stays NaN.
+static inline float left(float a, float limit, float alpha) { return (a > limit ? limit : a) * alpha; }
+static inline float right(float b, float limit, float alpha, float offset) {
+    return ((b > limit ? limit : b < -limit ? -limit : b) + offset) / alpha;
+}
+
 // Adds the expert's gated outputs to y's rows `token`, and fills up [M, 2H]. `hidden` [M, H] is scratch.
-void expert_forward(int64_t M, int64_t D, int64_t H, const int64_t *token, const float *gate, float *x, float *w_in,
-                    float *w_out, float *restrict up, float *restrict hidden, float *y) {
+void expert_forward(int64_t M, int64_t D, int64_t H, float limit, float alpha, float offset, const int64_t *token,
+                    const float *gate, float *x, float *w_in, float *w_out, float *restrict up,
+                    float *restrict hidden, float *y) {
     if (!M) return;
     product(M, 2 * H, D, (Matrix){x, D, token}, (Matrix){w_in, D, NULL, true}, (Matrix){up, 2 * H}, false);
     for (int64_t r = 0; r < M; r++) {
         const float *a = up + r * 2 * H, *b = a + H, weight = gate[r];
+        if (limit) {
+#pragma omp simd
+            for (int64_t j = 0; j < H; j++) {
+                float p = left(a[j], limit, alpha);
+                hidden[r * H + j] = p * sigmoid(p) * right(b[j], limit, alpha, offset) * weight;
+            }
+            continue;
+        }
 #pragma omp simd
         for (int64_t j = 0; j < H; j++) hidden[r * H + j] = a[j] * sigmoid(a[j]) * b[j] * weight;
     }
@@ -21,13 +36,27 @@ void expert_forward(int64_t M, int64_t D, int64_t H, const int64_t *token, const
 }
 
 // Adds to grad_x's rows `token`, and fills the other gradients. Those that are NULL are not wanted.
-void expert_backward(int64_t M, int64_t D, int64_t H, const int64_t *token, const float *gate, float *x, float *w_in,
-                     float *w_out, const float *restrict up, float *restrict hidden, float *restrict grad_up,
-                     float *grad_y, float *grad_gate, float *grad_x, float *grad_in, float *grad_out) {
+void expert_backward(int64_t M, int64_t D, int64_t H, float limit, float alpha, float offset, const int64_t *token,
+                     const float *gate, float *x, float *w_in, float *w_out, const float *restrict up,
+                     float *restrict hidden, float *restrict grad_up, float *grad_y, float *grad_gate, float *grad_x,
+                     float *grad_in, float *grad_out) {
     product(M, H, D, (Matrix){grad_y, D, token}, (Matrix){w_out, H}, (Matrix){hidden, H}, false);
     for (int64_t r = 0; r < M; r++) {
         const float *a = up + r * 2 * H, *b = a + H, weight = gate[r];
         float *grad_a = grad_up + r * 2 * H, *grad_b = grad_a + H, *h = hidden + r * H, sum = 0;
+        if (limit) {
+#pragma omp simd reduction(+ : sum)
+            for (int64_t j = 0; j < H; j++) {
+                float p = left(a[j], limit, alpha), q = right(b[j], limit, alpha, offset);
+                float s = sigmoid(p), silu = p * s, grad = h[j] * weight;
+                sum += h[j] * silu * q;
+                grad_a[j] = a[j] > limit ? 0 : grad * q * (s + silu * (1 - s)) * alpha;
+                grad_b[j] = b[j] > limit || b[j] < -limit ? 0 : grad * silu / alpha;
+                h[j] = silu * q * weight;
+            }
+            grad_gate[r] = sum;
+            continue;
+        }
 #pragma omp simd reduction(+ : sum)
         for (int64_t j = 0; j < H; j++) {  // h holds the hidden row's gradient, and then the gated row itself
             float s = sigmoid(a[j]), silu = a[j] * s, grad = h[j] * weight;

@@ -2,7 +2,7 @@
 
     y[t] = sum over its routes r, to expert e, of gates[r] * (silu(a) * b) @ w_out[e].T,  [a, b] = x[t] @ w_in[e].T
 
-from x [T, D], gates [R], a plan, w_in [E, 2H, D] and w_out [E, D, H], and all are deterministic.
+from x [T, D], gates [R], a plan, w_in [E, 2H, D] and w_out [E, D, H], and all are deterministic. A `Clamp` changes a and b.
 """
 
 import os
@@ -16,9 +16,8 @@ from raymoe.config import ConfigError
 from raymoe.ops import library
 from raymoe.ops.experts.grouped import MAX_CUDA_EXPERTS, grouped_experts
 from raymoe.ops.experts.looped import looped_experts, native_experts
-from raymoe.ops.experts.routes import RoutingPlan
 
-Kernel = Callable[[Tensor, Tensor, RoutingPlan, Tensor, Tensor], Tensor]
+Kernel = Callable[..., Tensor]  # of x, gates, plan, w_in, w_out, and perhaps clamp
 
 
 def choose_kernel(name: str, device: torch.device, dtype: torch.dtype, experts: int = 1) -> Kernel:

@@ -14,6 +14,7 @@ from triton import cdiv, knobs
 from raymoe.config import ConfigError
 from raymoe.ops.experts import routes
 from raymoe.ops.experts import triton_kernels as kernels
+from raymoe.ops.experts.clamp import Clamp
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan
 from raymoe.torch_private import is_fake
@@ -78,7 +79,9 @@ def generation(device: torch.device) -> int | None:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 
-def triton_experts(x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor) -> Tensor:
+def triton_experts(
+    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None
+) -> Tensor:
     """x [T, D], gates [R], w_in [E, 2H, D], w_out [E, D, H] -> each token's gated sum over its experts, [T, D]."""
     routes.refuse_fp64(x, "triton")
     if x.is_cpu and not knobs.runtime.interpret:
@@ -93,18 +96,20 @@ def triton_experts(x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_
     if not len(gates):
         return routes.without_routes(x, gates, w_in, w_out)
     x, w_in, w_out = map(routes.aligned, (x, w_in, w_out))
-    return _FusedExperts.apply(x, gates.contiguous(), w_in, w_out, plan)
+    return _FusedExperts.apply(x, gates.contiguous(), w_in, w_out, plan, clamp)
 
 
 class _FusedExperts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, plan: RoutingPlan) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, plan: RoutingPlan, clamp: Clamp | None
+    ) -> Tensor:
         token, bounds, tiles = plan.token.contiguous(), routes.expert_bounds(plan), tiles_for(w_out)
-        up, hidden = _up(tiles.up, x, w_in, gates, token, bounds)
+        up, hidden = _up(tiles.up, x, w_in, gates, token, bounds, clamp)
         outputs = _project(tiles.project, hidden, w_out.mT, bounds)
         del hidden
         order, token_bounds = routes.routes_by_token(plan, len(x))  # last: the host queues it while the GPU is busy
-        ctx.fan_out = plan.fan_out
+        ctx.fan_out, ctx.clamp = plan.fan_out, clamp
         ctx.save_for_backward(x, gates, w_in, w_out, up, token, bounds, order, token_bounds)
         return _combine(tiles.combine, outputs, order, token_bounds, plan.fan_out)
 
@@ -112,10 +117,14 @@ class _FusedExperts(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, gates, w_in, w_out, up, token, bounds, order, token_bounds = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *differentiable_backward(x, gates, w_in, w_out, token, bounds.diff().tolist(), d_y), None
-        needs_x, needs_gates, needs_w_in, needs_w_out, _ = ctx.needs_input_grad
+            return (
+                *differentiable_backward(x, gates, w_in, w_out, token, bounds.diff().tolist(), ctx.clamp, d_y),
+                None,
+                None,
+            )
+        needs_x, needs_gates, needs_w_in, needs_w_out, *_ = ctx.needs_input_grad
         d_y, tiles = routes.aligned(d_y), tiles_for(w_out)
-        d_up, d_gates, hidden = _up_gradient(tiles.up_gradient, d_y, w_out, up, gates, token, bounds)
+        d_up, d_gates, hidden = _up_gradient(tiles.up_gradient, d_y, w_out, up, gates, token, bounds, ctx.clamp)
         d_x = d_w_in = d_w_out = None
         if needs_x:  # first, so that its [R, D] temporary is gone before the weights' gradients exist
             d_x = _combine(tiles.combine, _project(tiles.project, d_up, w_in, bounds), order, token_bounds, ctx.fan_out)
@@ -123,14 +132,31 @@ class _FusedExperts(torch.autograd.Function):
             d_w_in = _weight_gradient(tiles.weight_gradient, d_up, x, token, bounds, gather_outputs=False)
         if needs_w_out:
             d_w_out = _weight_gradient(tiles.weight_gradient, d_y, hidden, token, bounds, gather_outputs=True)
-        return d_x, d_gates.sum(1) if needs_gates else None, d_w_in, d_w_out, None
+        return d_x, d_gates.sum(1) if needs_gates else None, d_w_in, d_w_out, None, None
 
 
-def _up(tile: Tile, x: Tensor, w_in: Tensor, gates: Tensor, token: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+def _up(
+    tile: Tile, x: Tensor, w_in: Tensor, gates: Tensor, token: Tensor, bounds: Tensor, clamp: Clamp | None
+) -> tuple[Tensor, Tensor]:
     R, E, H, D = len(token), len(w_in), w_in.shape[1] // 2, x.shape[1]
     up, hidden = x.new_empty(R, 2 * H), x.new_empty(R, H)
     programs = (R // tile.rows + E) * cdiv(2 * H, tile.columns)
-    _launch(kernels.up_kernel, programs, x, w_in, gates, token, bounds, up, hidden, E, D, H, **_options(tile))
+    _launch(
+        kernels.up_kernel,
+        programs,
+        x,
+        w_in,
+        gates,
+        token,
+        bounds,
+        up,
+        hidden,
+        E,
+        D,
+        H,
+        *_constants(clamp),
+        **_options(tile),
+    )
     return up, hidden
 
 
@@ -152,13 +178,29 @@ def _combine(tile: Tile, rows: Tensor, order: Tensor, token_bounds: Tensor, fan_
 
 
 def _up_gradient(
-    tile: Tile, d_y: Tensor, w_out: Tensor, up: Tensor, gates: Tensor, token: Tensor, bounds: Tensor
+    tile: Tile,
+    d_y: Tensor,
+    w_out: Tensor,
+    up: Tensor,
+    gates: Tensor,
+    token: Tensor,
+    bounds: Tensor,
+    clamp: Clamp | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     R, (E, D, H) = len(token), w_out.shape
     across = cdiv(H, tile.columns)
     d_up, d_gates, hidden = up.new_empty(R, 2 * H), gates.new_empty(R, across), up.new_empty(R, H)
     tensors = (d_y, w_out, up, gates, token, bounds, d_up, d_gates, hidden)
-    _launch(kernels.up_gradient_kernel, (R // tile.rows + E) * across, *tensors, E, D, H, **_options(tile))
+    _launch(
+        kernels.up_gradient_kernel,
+        (R // tile.rows + E) * across,
+        *tensors,
+        E,
+        D,
+        H,
+        *_constants(clamp),
+        **_options(tile),
+    )
     return d_up, d_gates, hidden
 
 
@@ -172,12 +214,16 @@ def _weight_gradient(
     return out
 
 
+def _constants(clamp: Clamp | None) -> tuple[float, ...]:
+    return tuple(map(float, clamp or Clamp(limit=0)))
+
+
 def _options(tile: Tile) -> dict[str, int | None]:
     shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
     return shape | {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
 
 
-def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | int, **options: int | None) -> None:
+def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | float, **options: int | None) -> None:
     if is_fake(first):  # `cond` probes a branch for its shapes, with no memory behind them
         return
     with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are

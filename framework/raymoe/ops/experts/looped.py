@@ -13,31 +13,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymoe.ops import library
+from raymoe.ops.experts.clamp import Clamp, sides, sides_backward_
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan
 from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
 
 
-def looped_experts(x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor) -> Tensor:
-    return _Looped.apply(x, gates, w_in, w_out, plan, False)
+def looped_experts(
+    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None
+) -> Tensor:
+    return _Looped.apply(x, gates, w_in, w_out, plan, clamp, False)
 
 
-def native_experts(x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor) -> Tensor:
+def native_experts(
+    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None
+) -> Tensor:
     """For fp32 on a CPU. The C code trusts its pointers, so this checks what PyTorch's operators would."""
     experts, width, hidden = w_out.shape
     shapes = x.shape[1:], w_in.shape, gates.shape, plan.counts.shape
     fitting = shapes == ((width,), (experts, 2 * hidden, width), plan.token.shape, (experts,))
     if not fitting or not all(t.is_cpu and t.dtype == torch.float32 for t in (x, gates, w_in, w_out)):
         raise ValueError(f"The experts need fp32 CPU weights that fit w_out {tuple(w_out.shape)}, not {shapes}.")
-    return _Looped.apply(x, gates, w_in, w_out, plan, True)
+    return _Looped.apply(x, gates, w_in, w_out, plan, clamp, True)
 
 
 class _Looped(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, plan: RoutingPlan, native: bool
+        ctx: Any,
+        x: Tensor,
+        gates: Tensor,
+        w_in: Tensor,
+        w_out: Tensor,
+        plan: RoutingPlan,
+        clamp: Clamp | None,
+        native: bool,
     ) -> Tensor:
-        ctx.counts = plan.counts.tolist()
+        ctx.counts, ctx.clamp = plan.counts.tolist(), clamp
         ctx.shares = split_jobs(ctx.counts, w_in[0].numel(), x.device)
         native = native and keeps_threads_busy(ctx.shares)
         forward, ctx.backward_of_one = (_native_forward, _native_backward) if native else (_forward, _backward)
@@ -48,7 +60,7 @@ class _Looped(torch.autograd.Function):
         def work(ids: list[int]) -> Tensor:
             y = x.new_zeros(x.shape, dtype=gates.dtype)
             for expert in ids:
-                forward(experts[expert], y)
+                forward(experts[expert], clamp, y)
             return y
 
         return functools.reduce(Tensor.add_, run_shares(work, ctx.shares)).to(x.dtype)
@@ -57,8 +69,13 @@ class _Looped(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         token, gates, x, w_in, w_out, _ = tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return *differentiable_backward(x, gates, w_in, w_out, token, ctx.counts, grad_y), None, None
-        needs_x, _, needs_in, needs_out, _, _ = ctx.needs_input_grad
+            return (
+                *differentiable_backward(x, gates, w_in, w_out, token, ctx.counts, ctx.clamp, grad_y),
+                None,
+                None,
+                None,
+            )
+        needs_x, _, needs_in, needs_out, *_ = ctx.needs_input_grad
         grad_y, grad_gates = grad_y.resolve_neg().contiguous(), gates.new_empty(gates.shape)
         grad_in = x.new_empty(w_in.shape) if needs_in else None
         grad_out = x.new_empty(w_out.shape) if needs_out else None
@@ -69,12 +86,12 @@ class _Looped(torch.autograd.Function):
             for expert in ids:
                 weights = (None if stack is None else stack[expert] for stack in (grad_in, grad_out))
                 grads = _Gradients(by_gate[expert], grad_x if needs_x else None, *weights)
-                ctx.backward_of_one(experts[expert], grad_y, grads)
+                ctx.backward_of_one(experts[expert], ctx.clamp, grad_y, grads)
             return grad_x
 
         with torch.autocast(x.device.type, enabled=False):
             grad_x = functools.reduce(Tensor.add_, run_shares(work, ctx.shares))
-        return grad_x if needs_x else None, grad_gates, grad_in, grad_out, None, None
+        return grad_x if needs_x else None, grad_gates, grad_in, grad_out, None, None, None
 
 
 class _Expert(NamedTuple):
@@ -103,16 +120,16 @@ def _by_expert(counts: list[int], *tensors: Tensor) -> list[_Expert]:
     return [_Expert(*part) for part in zip(*parts, strict=True)]
 
 
-def _forward(expert: _Expert, y: Tensor) -> None:
+def _forward(expert: _Expert, clamp: Clamp | None, y: Tensor) -> None:
     token, gate, x, w_in, w_out, up = expert
-    a, b = torch.mm(x.index_select(0, token), w_in.T, out=up).chunk(2, dim=1)
+    a, b = sides(torch.mm(x.index_select(0, token), w_in.T, out=up), clamp)
     hidden = F.silu(a).mul_(b).mul_(gate[:, None])
     y.index_add_(0, token, torch.mm(hidden, w_out.T).to(y.dtype))
 
 
-def _backward(expert: _Expert, grad_y: Tensor, grads: _Gradients) -> None:
+def _backward(expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Gradients) -> None:
     token, gate, x, w_in, w_out, up = expert
-    a, b = up.chunk(2, dim=1)
+    a, b = sides(up, clamp)
     grad_rows = grad_y.index_select(0, token)
     grad_hidden = torch.mm(grad_rows, w_out)
     activated = F.silu(a)
@@ -125,19 +142,24 @@ def _backward(expert: _Expert, grad_y: Tensor, grads: _Gradients) -> None:
     grad_a, grad_b = grad_up.chunk(2, dim=1)
     torch.mul(grad_hidden, activated, out=grad_b)
     torch.ops.aten.silu_backward.grad_input(grad_hidden.mul_(b), a, grad_input=grad_a)
+    sides_backward_(grad_up, up, clamp)
     if grads.w_in is not None:
         torch.mm(grad_up.T, x.index_select(0, token), out=grads.w_in)
     if grads.x is not None:
         grads.x.index_add_(0, token, torch.mm(grad_up, w_in).to(grads.x.dtype))
 
 
-def _native_forward(expert: _Expert, y: Tensor) -> None:
-    library.call("expert_forward", len(expert.token), *expert.w_out.shape, *expert, _scratch(expert, 1), y)
+def _native_forward(expert: _Expert, clamp: Clamp | None, y: Tensor) -> None:
+    library.call("expert_forward", *_constants(expert, clamp), *expert, _scratch(expert, 1), y)
 
 
-def _native_backward(expert: _Expert, grad_y: Tensor, grads: _Gradients) -> None:
+def _native_backward(expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Gradients) -> None:
     scratch = _scratch(expert, 1), _scratch(expert, 2)
-    library.call("expert_backward", len(expert.token), *expert.w_out.shape, *expert, *scratch, grad_y, *grads)
+    library.call("expert_backward", *_constants(expert, clamp), *expert, *scratch, grad_y, *grads)
+
+
+def _constants(expert: _Expert, clamp: Clamp | None) -> tuple[float, ...]:
+    return len(expert.token), *expert.w_out.shape, *map(float, clamp or Clamp(limit=0))
 
 
 def _scratch(expert: _Expert, hiddens: int) -> Tensor:

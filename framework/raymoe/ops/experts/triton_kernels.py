@@ -46,6 +46,15 @@ def _halves(tile):
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
+@triton.jit
+def _sides(a, b, LIMIT: tl.constexpr, ALPHA: tl.constexpr, OFFSET: tl.constexpr):
+    """As `sides` in clamp.py. A limit of 0 is no clamp, and compiles to nothing. NaN stays NaN."""
+    if LIMIT > 0:
+        a = tl.where(a > LIMIT, LIMIT, a) * ALPHA
+        b = (tl.where(b > LIMIT, LIMIT, tl.where(b < -LIMIT, -LIMIT, b)) + OFFSET) / ALPHA
+    return a, b
+
+
 @triton.jit(do_not_specialize_on_alignment=ROUTE_VECTORS)
 def up_kernel(
     x,  # [T, D]
@@ -58,6 +67,9 @@ def up_kernel(
     E: tl.constexpr,
     D: tl.constexpr,
     H: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -86,7 +98,8 @@ def up_kernel(
     column = left + tl.arange(0, HALF)[None, :]
     mask = (route < end)[:, None] & _inside(column, H, HALF)
     row = route.to(tl.int64)[:, None]
-    gated = (a * tl.sigmoid(a) * b * tl.load(gates + source)[:, None]).to(hidden.dtype.element_ty)
+    p, q = _sides(a, b, LIMIT, ALPHA, OFFSET)
+    gated = (p * tl.sigmoid(p) * q * tl.load(gates + source)[:, None]).to(hidden.dtype.element_ty)
     a, b = a.to(up.dtype.element_ty), b.to(up.dtype.element_ty)  # narrowed first, which frees registers
     tl.store(up + row * 2 * H + column, a, mask)
     tl.store(up + row * 2 * H + H + column, b, mask)
@@ -173,6 +186,9 @@ def up_gradient_kernel(
     E: tl.constexpr,
     D: tl.constexpr,
     H: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -210,12 +226,17 @@ def up_gradient_kernel(
         a = tl.load(up + (row * 2 * H + part), mask, 0.0).to(tl.float32)
         b = tl.load(up + (row * 2 * H + H + part), mask, 0.0).to(tl.float32)
         d_hidden = quarters[i].to(tl.float32)
+        for_a, for_b = d_hidden, d_hidden
+        if LIMIT > 0:
+            for_a = tl.where(a > LIMIT, 0.0, d_hidden * ALPHA)
+            for_b = tl.where(tl.abs(b) > LIMIT, 0.0, d_hidden / ALPHA)
+        a, b = _sides(a, b, LIMIT, ALPHA, OFFSET)
         sigmoid = tl.sigmoid(a)
         silu = a * sigmoid
         d_gate += tl.sum(silu * b * d_hidden, 1)
         tl.store(hidden + (row * H + part), silu * b * gate, mask)
-        tl.store(d_up + (row * 2 * H + part), (sigmoid + silu * (1 - sigmoid)) * b * gate * d_hidden, mask)
-        tl.store(d_up + (row * 2 * H + H + part), silu * gate * d_hidden, mask)
+        tl.store(d_up + (row * 2 * H + part), (sigmoid + silu * (1 - sigmoid)) * b * gate * for_a, mask)
+        tl.store(d_up + (row * 2 * H + H + part), silu * gate * for_b, mask)
     tl.store(d_gates + begin.to(tl.int64) * ACROSS + across + row * ACROSS, d_gate[:, None], row < end - begin)
 
 

@@ -11,6 +11,13 @@ from typing import Any
 from raymoe.config import ConfigError
 
 LARGEST_JSON = 2**26  # an index of 500,000 tensors
+CONFIG, GENERATION = "config.json", "generation_config.json"
+PROCESSORS = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
+)
 
 
 class Source:
@@ -19,13 +26,20 @@ class Source:
             raise ConfigError("model.init_from is a URL, but must be a folder or a Hugging Face id (owner/name).")
         path = os.path.expanduser(name)
         # A mistyped path into a folder that exists is not sent to the hub.
-        self.on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.exists(name.partition("/")[0])
+        is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name)
+        self.on_hub = bool(is_id) and not os.path.exists(name.partition("/")[0])
         self.name = name if self.on_hub else os.path.abspath(path)
         if not self.on_hub and not os.path.isdir(path):
             raise self.refusal(
                 f"is not a folder on {socket.gethostname()}. Give a folder that every node sees at the same path,"
                 " or a Hugging Face id such as allenai/OLMoE-1B-7B-0924."
             )
+
+    @property
+    def pinned(self) -> str:
+        """A name that gives these same files on any node, though a branch of the hub moves on."""
+        config = self.on_hub and self.file(CONFIG)
+        return f"{self.name.partition('@')[0]}@{config.parent.name}" if config else self.name
 
     def refusal(self, reason: str) -> ConfigError:
         return ConfigError(f"model.init_from={self.name} {reason}")
@@ -41,7 +55,7 @@ class Source:
             return _download(self.name, name)
         except Exception as error:  # the hub's client lets the errors of its HTTP library through
             # Offline, a file that the model lacks looks like one that is not cached. Every model has a config.
-            if isinstance(error, EntryNotFoundError) and name != "config.json":
+            if isinstance(error, EntryNotFoundError) and name != CONFIG:
                 return None
             cause = " ".join(str(error).split())
             raise self.refusal(
@@ -61,9 +75,36 @@ class Source:
             raise self.refusal(f"has a {name} that is not a JSON object.")
         return content
 
+    def config(self) -> dict[str, Any]:
+        if (config := self.read_json(CONFIG)) is None:
+            raise self.refusal(f"has no {CONFIG}. Give the folder that `save_pretrained` wrote.")
+        return config
+
+
+class KeptSource(Source):
+    """What a run keeps of its source, so that it resumes and exports without it. `record` is plain data.
+
+    It has the `name` and the `pinned` name, the JSON `files` of settings, the digest of the source's `tokenizer`, the
+    fields of `Published`, and if the weights were read, the `tensors` and `carried` that `check_weights` found.
+    """
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.record, self.name = record, record["name"]
+
+    @property
+    def pinned(self) -> str:
+        return self.record["pinned"]
+
+    def file(self, name: str) -> None:
+        return None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        return self.record["files"].get(name)
+
 
 @functools.cache  # each call would ask the hub again
 def _download(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(model, name))
+    repository, _, revision = model.partition("@")
+    return Path(hf_hub_download(repository, name, revision=revision or None))

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from raymoe.pretrained.kept import CONFIG, GENERATION, KeptSource
+from raymoe.hf.source import CONFIG, GENERATION, KeptSource
 
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _PASSED_ON = ("router_aux_loss_coef", "output_router_logits", "initializer_range", "use_cache")
@@ -31,6 +31,26 @@ def exported_settings(source: KeptSource | None, own: TokenIds | None) -> tuple[
     if own and own.eos is not None and own.eos not in ends:  # it has learned to end with this one
         generation["eos_token_id"] = [*ends, own.eos] if ends else own.eos
     return config | ids, generation
+
+
+def as_exported(written: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A source's own config.json, less what names code or quantised weights, since an export has neither."""
+    kept = {
+        name: as_exported(value, {}) if isinstance(value, dict) else value
+        for name, value in written.items()
+        if name not in ("auto_map", "quantization_config")
+    }
+    return kept | {name: value for name, value in settings.items() if value is not None or name in kept}
+
+
+def with_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Under each spelling that it has, or else the older one, which all versions read."""
+    inner = {name: with_type(value, dtype) for name, value in config.items() if _types_in(value)}
+    return config | inner | dict.fromkeys(_types_in(config) or ["torch_dtype"], dtype)
+
+
+def _types_in(config: object) -> list[str]:
+    return [name for name in ("dtype", "torch_dtype") if isinstance(config, dict) and config.get(name)]
 
 
 def _is_the_sources(own: TokenIds, digest: str | None, vocab: int | None) -> bool:

@@ -8,15 +8,15 @@ import sys
 import pytest
 import torch
 import transformers
+from raymoe.hf.families import QK_NORMS, read_config
 from safetensors.torch import load_file, save_file
 
 from raymoe.config import Config, ConfigError
-from raymoe.pretrained.families import QK_NORMS, read_config
-from raymoe.pretrained.shards import check_weights
-from raymoe.pretrained.source import Source
+from raymoe.hf.shards import check_weights
+from raymoe.hf.source import Source
 from raymoe.run.derived_keys import derive_keys
 from raymoe.train.__main__ import parse
-from tests.pretrained.published import configured, edit, publish, word_tokenizer
+from tests.hf.published import configured, edit, publish, word_tokenizer
 
 
 def described(folder, family, **settings):
@@ -276,7 +276,7 @@ def test_the_driver_finds_a_hub_id_in_the_cache_and_checks_it_without_torch(shar
     code = (
         "import sys\n"
         "from raymoe.config import Config\n"
-        "from raymoe.pretrained.shards import check_weights\n"
+        "from raymoe.hf.shards import check_weights\n"
         "from raymoe.run.derived_keys import derive_keys\n"
         "model = Config.from_flat(derive_keys({'model.init_from': 'someone/tiny'})).model\n"
         "check_weights(model)\n"

@@ -7,16 +7,16 @@ import sys
 
 import pytest
 import torch
+from raymoe.hf.describe import describe
+from raymoe.hf.families import read_config
 from safetensors.torch import load_file
 
 from raymoe.config import ConfigError, ModelConfig, RaymoeError
+from raymoe.hf import equivalence
+from raymoe.hf.source import Source
+from raymoe.hf.write import new_folder, write_model
 from raymoe.model.decoder import Decoder
-from raymoe.pretrained import equivalence
-from raymoe.pretrained.describe import describe
-from raymoe.pretrained.families import read_config
-from raymoe.pretrained.source import Source
-from raymoe.pretrained.write import new_folder, write_model
-from tests.pretrained.published import assert_same, our_results, ours, publish, scramble, their_results, theirs
+from tests.hf.published import assert_same, our_results, ours, publish, scramble, their_results, theirs
 from tests.runs import drawn
 
 SMALL = {"model.layers": 2, "model.width": 32, "model.moe.experts": 6, "model.moe.hidden": 12}
@@ -131,7 +131,7 @@ def test_a_full_disk_leaves_nothing(tmp_path):
 def test_a_killed_export_is_no_model_and_does_not_block_the_next(tmp_path):
     code = (
         "import os, sys\n"
-        "from raymoe.pretrained.write import new_folder\n"
+        "from raymoe.hf.write import new_folder\n"
         "with new_folder(sys.argv[1]) as folder:\n"
         "    (folder / 'config.json').touch()\n"
         "    os.kill(os.getpid(), 9)"

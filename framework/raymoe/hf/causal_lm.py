@@ -1,0 +1,203 @@
+"""Adapts a `transformers` causal MoE in place, and gives it what the trainer and generation ask of a model."""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from raymoe.config import ConfigError, MoEConfig
+from raymoe.hf.decoder_family import balance_scale
+from raymoe.hf.experts import AdaptedExperts, adapt_experts
+from raymoe.hf.routing import AdaptedLayer, Call, Rows, scale_inputs
+from raymoe.hf.skeleton import find_blocks, find_decoder, find_experts, setting
+from raymoe.model.interface import ModelOutput, moe_layers
+from raymoe.ops.linear import Linear
+from raymoe.torch_private import pytree
+
+
+def adapt(model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: bool = False) -> Any:
+    """`moe` says how to balance and compute the experts. With `precise`, for fp64, nothing is cast down to fp32."""
+    if not (found := find_experts(model)):
+        raise ConfigError(f"{type(model).__name__} has no routed experts that are kept as stacks.")
+    if any(isinstance(experts, AdaptedExperts) for experts in found.values()):
+        raise ConfigError("This model is parallelized already.")
+    if not isinstance(model.get_output_embeddings(), nn.Linear) or setting(model.config, "is_encoder_decoder"):
+        raise ConfigError(f"{type(model).__name__} is no causal language model with a linear head.")
+    blocks, call = list(find_blocks(model).values()), Call()
+    for name, module in found.items():
+        parent = model.get_submodule(name.rpartition(".")[0])
+        gets_no_routes = len(inspect.signature(module.forward).parameters) == 1
+        experts = adapt_experts(module, name, moe.kernel)
+        experts.layer = layer = AdaptedLayer(parent, experts, moe, capacity, call).train(module.training)
+        if gets_no_routes:
+            if layer.router.config.top_k != 1 or not hasattr(parent, "shared_expert"):
+                raise ConfigError(f"{name} are given no routes, which works only with one expert for each token.")
+            parent.forward = functools.partial(scale_inputs, parent)
+    find_decoder(model).register_forward_pre_hook(functools.partial(_begin, call), with_kwargs=True)
+    for block in blocks:
+        block.register_forward_hook(functools.partial(_restore_in_backward, call))
+        for module in block.modules():
+            if type(module) is nn.Linear and module.bias is None:
+                module.__class__ = Linear
+        if precise:  # here too, since a rerun in backward is not within the model's call
+            block.forward = promoting(block.forward)
+    lm = _LanguageModel(model, call, precise)
+    vars(model).update(blocks=blocks, predict=lm.predict)
+    if capacity is None:  # its cache would not count the requests
+        vars(model).update(new_cache=_Cache, next_logits=lm.next_logits)
+    return model
+
+
+def balance_weight(model: Any) -> float | None:
+    """As strong as the config of an adapted model says, or None where it says nothing."""
+    config, layers = model.config.get_text_config(), list(moe_layers(model))
+    if (alpha := _strength(config, "aux_loss_alpha")) is not None:  # DeepSeek's, which is for each layer as ours is
+        return alpha
+    named = [_strength(holder, "router_aux_loss_coef") for holder in (model, config)]
+    strength = next((each for each in named if each is not None), None)
+    return strength and strength * balance_scale(layers[0].router.config.top_k, len(layers))
+
+
+def z_weight(model: Any) -> float:
+    return (_strength(model.config.get_text_config(), "router_z_loss_coef") or 0.0) / len(moe_layers(model))
+
+
+def _strength(holder: Any, name: str) -> float | None:
+    value = setting(holder, name)
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise ConfigError(f"Its config.json has {name}={value!r}, which must be a number from 0 up.")
+    return value
+
+
+def _begin(call: Call, decoder: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    given = dict(zip(inspect.signature(decoder.forward).parameters, arguments, strict=False)) | options
+    inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    padding, mask = call.padding, given.get("attention_mask")
+    if padding is None and isinstance(mask, Tensor) and mask.dim() == 2:
+        padding = mask == 0
+    call.rows = Rows(1 if inputs is None else len(inputs), padding)
+
+
+def _restore_in_backward(call: Call, _block: nn.Module, _arguments: object, result: Any) -> None:
+    """A block may be run again, by anyone's activation checkpointing, after a later batch has been through it."""
+    rows = call.rows
+    for tensor in pytree.tree_leaves(result):
+        if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+            tensor.register_hook(lambda _: setattr(call, "rows", rows))
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.clear()
+
+    def __len__(self) -> int:
+        return self.length
+
+    def clear(self) -> None:
+        self.inner, self.length = None, 0
+
+
+class _LanguageModel:
+    def __init__(self, model: Any, call: Call, precise: bool) -> None:
+        self._model, self._call, self._decoder = model, call, find_decoder(model)
+        self._wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = promoting if precise else _unchanged
+        self._head: _Head | None = None
+
+    def predict(self, inputs: Tensor, padding: Tensor | None = None, documents: Tensor | None = None) -> ModelOutput:
+        """Pads come last in their rows, so causality hides them. Positions that start again keep documents apart."""
+        options: dict[str, Any] = {"use_cache": False, "output_router_logits": False}
+        if documents is not None:
+            places = torch.arange(inputs.shape[1], device=inputs.device)
+            starts = torch.where(documents != documents.roll(1, dims=1), places, 0)
+            options["position_ids"] = places - starts.cummax(1).values
+        seen: dict[str, Any] = {}
+
+        def before_head(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            seen["hidden"] = arguments[0]
+            return arguments[0][:1, :1].detach()
+
+        self._call.padding, projection = padding, self._model.get_output_embeddings()
+        try:
+            with (
+                self._decoder.register_forward_hook(lambda *call: seen.update(kind=type(call[2]))),
+                projection.register_forward_pre_hook(before_head),
+                self._model.register_forward_hook(lambda *_: seen["hidden"], prepend=True),  # before FSDP's
+            ):
+                hidden = self._wrap(self._model)(input_ids=inputs, **options)
+        finally:
+            self._call.padding = None
+        self._head = self._head or _Head(projection, self._wrap(functools.partial(self._after_head, seen["kind"])))
+        if self._head.scale is None:
+            return ModelOutput(hidden, self._head)
+        return ModelOutput(hidden if self._head.scale == 1 else hidden * self._head.scale, projection)
+
+    def _after_head(self, kind: type, products: Tensor) -> Tensor:
+        """What the model's own forward makes of its head's [1, T, vocab] products, such as a scale or a soft cap."""
+        model, projection = self._model, self._model.get_output_embeddings()
+        ids, nothing = products.new_zeros(1, 1, dtype=torch.int64), products.new_zeros(1, 1, projection.in_features)
+        with _returning(self._decoder, kind(last_hidden_state=nothing)), _returning(projection, products):
+            return type(model).forward(model, input_ids=ids, use_cache=False, output_router_logits=False).logits
+
+    @torch.no_grad()
+    def next_logits(self, inputs: Tensor, cache: _Cache) -> Tensor:
+        output = self._wrap(self._model)(input_ids=inputs, cache=cache.inner, use_cache=True, logits_to_keep=1)
+        cache.inner, cache.length = output.cache, cache.length + inputs.shape[1]
+        return output.logits[:, -1]
+
+
+class _Head(nn.Module):
+    """`scale` is a number if the logits are only a multiple of the products, which the fused loss can then take."""
+
+    def __init__(self, projection: nn.Linear, after: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.projection, self._after = projection, after
+        powers = 2.0 ** (torch.arange(projection.out_features, device=projection.weight.device) % 16).double()
+        with torch.enable_grad(), torch.autocast(powers.device.type, enabled=False):
+            ratios = after(powers[None, None]).flatten()
+        is_multiple = (
+            ratios.shape == powers.shape and not ratios.requires_grad and bool((ratios == ratios[0] * powers).all())
+        )
+        self.scale = float(ratios[0]) if is_multiple and projection.bias is None else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits = self._after(self.projection(hidden).reshape(1, -1, self.projection.out_features))
+        return logits.reshape(*hidden.shape[:-1], logits.shape[-1])
+
+
+@contextlib.contextmanager
+def _returning(module: nn.Module, result: object) -> Iterator[None]:
+    before = vars(module).get("forward")
+    vars(module)["forward"] = lambda *_, **__: result
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({"forward": before} if before else {})
+
+
+def _unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def promoting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Most families cast their norms and routers to fp32. Within the result, that means fp64."""
+    return functools.partial(_promoted, function)
+
+
+def _promoted(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    with _Promoting():
+        return function(*arguments, **options)
+
+
+class _Promoting(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [torch.float64 if each is torch.float32 else each for each in args]
+        kwargs = {name: torch.float64 if each is torch.float32 else each for name, each in (kwargs or {}).items()}
+        result = (Tensor.double if func is Tensor.float else func)(*args, **kwargs)
+        return result.double() if type(result) is Tensor and result.dtype == torch.float32 else result

@@ -1,0 +1,133 @@
+"""Puts a family's stacked experts on our dispatcher and kernels. The module keeps its class and its parameters."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raymoe.config import ConfigError
+from raymoe.moe.experts import Computation, RoutedExperts
+from raymoe.ops.experts import choose_kernel
+from raymoe.ops.experts.clamp import Clamp, fold_bias, sides, with_biases
+from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows
+from raymoe.ops.linear import linear
+
+NO_LIMIT = 1e30
+
+
+class AdaptedExperts(RoutedExperts):
+    """Comes before the family's own class. The flags are those of `transformers`' `use_experts_implementation`."""
+
+    layer: nn.Module  # routes what the model gives to `forward`
+    is_tuned: bool  # whether our kernels compute it
+    clamp: Clamp | None
+    has_gate: bool
+    has_bias: bool
+    has_post_expert_norm: bool
+    is_concatenated: bool  # or else the gate's and the up's columns take turns
+    is_transposed: bool
+
+    def forward(self, tokens: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:  # type: ignore[override]
+        return self.layer.for_the_model(tokens, expert_ids, gates)  # type: ignore[operator]
+
+    @property
+    def hidden(self) -> int:
+        return self.matrices()[1].shape[2]
+
+    def matrices(self) -> tuple[Tensor, Tensor]:
+        """As [E, outputs, inputs]."""
+        if not hasattr(self, "down_proj"):  # three flat stacks, as in DBRX
+            gate, up, down = (each.unflatten(0, (len(self.ids), -1)) for each in self.parameters())
+            return torch.cat([gate, up], dim=1), down.mT
+        w_in, w_out = self._weight(), self.get_parameter("down_proj")
+        return (w_in.mT, w_out.mT) if self.is_transposed else (w_in, w_out)
+
+    def biases(self) -> tuple[Tensor, ...]:
+        return (self._weight("_bias"), self.get_parameter("down_proj_bias")) if self.has_bias else ()
+
+    def _weight(self, suffix: str = "") -> Tensor:
+        return self.get_parameter(("gate_up_proj" if self.has_gate else "up_proj") + suffix)
+
+    def activate(self, up: Tensor) -> Tensor:
+        own: Any = self
+        if self.has_gate and hasattr(self, "_apply_gate"):
+            return own._apply_gate(up)
+        function = own.act_fn if hasattr(self, "act_fn") else own.mlp.activation_fn
+        return function(up.chunk(2, -1)[0]) * up.chunk(2, -1)[1] if self.has_gate else function(up)
+
+    def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
+        w_in, w_out, *biases = (each.to(dtype) for each in (*self.matrices(), *self.biases()))
+        if not self.is_tuned:
+            others = [each for each in self.parameters() if each.dim() < 3]  # so that backward waits for them too
+            return Computation(self._one_by_one, [w_in, w_out, *biases, *others], takes_parts=False)
+        kernel = functools.partial(choose_kernel(self.kernel, device, dtype, len(self.ids)), clamp=self.clamp)
+        if not biases:
+            return Computation(kernel, [self._by_side(w_in).flatten(1, 2).contiguous(), w_out.contiguous()])
+        w_in, w_out = fold_bias(self._by_side(w_in), self._by_side(biases[0]), w_out)
+        return Computation(functools.partial(with_biases, kernel), [w_in.flatten(1, 2), w_out.contiguous(), biases[1]])
+
+    def _by_side(self, stack: Tensor) -> Tensor:
+        """A view of [E, 2H, ...] as [E, 2, H, ...]: the gate's rows, and the up's."""
+        return stack.unflatten(1, (2, -1)) if self.is_concatenated else stack.unflatten(1, (-1, 2)).transpose(1, 2)
+
+    def _one_by_one(self, x: Tensor, gates: Tensor, plan: RoutingPlan, *stacks: Tensor) -> Tensor:
+        """Any expert, by the family's own functions and autograd."""
+        outputs, by_expert = [], zip(*(each.unbind() for each in stacks[: 4 if self.has_bias else 2]), strict=True)
+        for rows, (w_in, w_out, *biases) in zip(
+            take_rows(x, plan.token).split(plan.counts.tolist()), by_expert, strict=True
+        ):
+            hidden = self.activate(linear(rows, w_in) + biases[0] if biases else linear(rows, w_in)).to(x.dtype)
+            outputs.append(linear(hidden, w_out) + biases[1] if biases else linear(hidden, w_out))
+        y = torch.cat(outputs)
+        if self.has_post_expert_norm:
+            y = self._apply_post_expert_norm(y, plan.counts.repeat_interleave())  # type: ignore[operator, call-overload]
+        return add_rows_(torch.zeros_like(x, dtype=gates.dtype), plan.token, y * gates[:, None]).to(x.dtype)
+
+
+def adapt_experts(module: Any, name: str, kernel: str) -> AdaptedExperts:
+    shapes = [each.shape for each in module.parameters()]
+    flat = len(shapes) == 3 and len(set(shapes)) == 1 and len(shapes[0]) == 2
+    if not (flat or hasattr(module, "down_proj")) or any(not each.is_floating_point() for each in module.parameters()):
+        raise ConfigError(f"{name} does not keep its experts as stacks of floats. Load quantised ones dequantised.")
+    count = module.num_experts if flat else len(module.down_proj)
+    if not flat and any(shape[:1] != (count,) for shape in shapes):
+        raise ConfigError(f"{name} has a parameter that its experts share, so they cannot be split.")
+    flags = {"has_gate": True, "has_bias": False, "has_post_expert_norm": False, "is_concatenated": True}
+    for flag, value in (flags | {"is_transposed": not flat}).items():  # for the two forms that set none
+        vars(module).setdefault(flag, value)
+    module.__class__ = _adapted_class(type(module))
+    module.hold(count, kernel)
+    module.clamp, module.is_tuned = _fit_gate(module)
+    if kernel not in ("auto", "looped") and not module.is_tuned:
+        raise ConfigError(f"model.moe.kernel={kernel} is for SwiGLU experts, and {name} has others. Leave it out.")
+    return module
+
+
+@functools.cache
+def _adapted_class(own: type) -> type:
+    return type(own.__name__, (AdaptedExperts, own), {"__module__": own.__module__})
+
+
+@torch.no_grad()
+def _fit_gate(experts: AdaptedExperts) -> tuple[Clamp | None, bool]:
+    """Reads a clamp's three numbers off the family's function, and says whether that then explains all of it."""
+    if not experts.has_gate or experts.has_post_expert_norm:
+        return None, False
+
+    def theirs(a: Tensor | float, b: Tensor | float) -> Tensor:
+        pairs = torch.stack([torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in (a, b)], dim=-1)
+        return experts.activate(pairs.view(-1, 2)).double().flatten()
+
+    slope, saturated = float(theirs(1.0, 1.0) - theirs(1.0, 0.0)), float(theirs(1.0, NO_LIMIT) - theirs(1.0, 0.0))
+    if not 0.5 < slope < 1:
+        return None, False
+    found = saturated / slope, float(torch.tensor(slope, dtype=torch.float64).logit()), float(theirs(1.0, 0.0)) / slope
+    clamp = Clamp(*(float(f"{number:.5g}") for number in found))
+    grid = torch.linspace(-3, 3, 41, dtype=torch.float64, device="cpu").sinh() ** 3
+    pairs = torch.cartesian_prod(grid, grid)
+    for candidate in (None, clamp):
+        a, b = sides(pairs, candidate)
+        if torch.allclose((nn.functional.silu(a) * b).flatten(), theirs(*pairs.T), rtol=1e-6, atol=1e-9):
+            return candidate, True
+    return None, False

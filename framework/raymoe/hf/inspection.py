@@ -1,0 +1,145 @@
+"""Answers the questions of published.py, in its process or as `python -m raymoe.hf.inspection`."""
+
+import contextlib
+import dataclasses
+import json
+import signal
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from raymoe.config import ConfigError, MoEConfig
+from raymoe.hf import decoder_family
+from raymoe.hf.causal_lm import adapt, balance_weight, z_weight
+from raymoe.hf.conversion import Conversion
+from raymoe.hf.experts import AdaptedExperts
+from raymoe.hf.initialize import materialize
+from raymoe.hf.published import Published
+from raymoe.hf.shards import Shards, check_quantization
+from raymoe.hf.shrink import shrink_config
+from raymoe.hf.skeleton import find_blocks, find_experts, quietly, read_config, setting, skeleton
+from raymoe.hf.source import Source
+from raymoe.model.interface import moe_layers
+
+
+def answer(request: str) -> str:
+    question, *arguments = json.loads(request)
+    try:
+        with quietly(), torch.random.fork_rng(devices=[]):
+            return json.dumps(describe(*arguments) if question == "describe" else check_weights(*arguments))
+    except ConfigError as error:
+        return json.dumps({"refusal": str(error)})
+
+
+def describe(written: dict[str, Any]) -> dict[str, Any]:
+    check_quantization(written)
+    config = read_config(written)
+    found: dict[str, Any] = {"family": config.model_type, "keys": {}, "obstacles": {}}
+    try:
+        found["keys"]["raymoe"], more = decoder_family.decoder_keys(config, written)
+        found |= more
+    except ConfigError as error:
+        found["obstacles"]["raymoe"] = f"Its config.json has {error}"
+    model = skeleton(written)
+    found["dense"] = not find_experts(model)
+    try:
+        found |= _adapted(model, written, found["keys"])
+    except ConfigError as error:
+        found["obstacles"]["transformers"] = str(error)
+    return dataclasses.asdict(Published(**found))
+
+
+def _adapted(model: Any, written: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+    layers = list(moe_layers(adapt(model, MoEConfig())))
+    text, (vocab, width) = model.config.get_text_config(), model.get_input_embeddings().weight.shape
+    blocks, first = find_blocks(model), layers[0]
+    assert isinstance(first.experts, AdaptedExperts)
+    keys["transformers"] = {
+        "model.layers": len(blocks),
+        "model.width": width,
+        "model.vocab": vocab,
+        "model.tie_embeddings": model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        "model.dense_layers": sum(not moe_layers(block) for block in blocks.values()),
+        "model.moe.experts": max(layer.router.config.experts for layer in layers),
+        "model.moe.hidden": first.experts.hidden,
+        "model.moe.top_k": first.router.config.top_k,
+    }
+    heads = setting(text, "num_attention_heads") or 1
+    return {
+        "balance_weight": balance_weight(model),
+        "z_weight": z_weight(model),
+        "parts": _parts(model, blocks),
+        "attention_width": heads * (setting(text, "qk_head_dim") or setting(text, "head_dim") or width // heads),
+        "has_bias": any(layer.router.bias is not None for layer in layers),
+        "is_tuned": all(experts.is_tuned for experts in model.modules() if isinstance(experts, AdaptedExperts)),
+        "isolates": _isolates(model, written),
+    }
+
+
+def _parts(model: Any, blocks: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
+    """For `Part`: what lies outside the blocks, and of each block, its MoE and all the rest."""
+    experts = find_experts(model)
+    stacks = {each for module in experts.values() for each in module.parameters()}
+    multiplied = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+    multiplied |= {each for layer in moe_layers(model) for each in layer.chooser.parameters() if each.dim() == 2}
+    moes = [name if name.rpartition(".")[0] in blocks else name.rpartition(".")[0] for name in experts]
+    homes = dict.fromkeys(moes, "moe") | dict.fromkeys(blocks, "attention")
+    parts: dict[str, dict[str, Any]] = {}
+    for name, parameter in model.named_parameters():
+        home = next((home for home in homes if name.startswith(f"{home}.")), "")
+        part = parts.setdefault(home, {"kind": homes.get(home, "outer"), "matrices": {}, "others": {}, "experts": {}})
+        group = "experts" if parameter in stacks else "matrices" if parameter in multiplied else "others"
+        part[group][name.removeprefix(f"{home}.")] = parameter.shape
+    return parts
+
+
+def _isolates(model: Any, written: dict[str, Any]) -> bool:
+    """Recurrences, convolutions and sparse indexers pass on what earlier documents held, and a small probe may miss it.
+
+    So a model must have only plain attention, and must also give a packed document the result that it gets alone.
+    """
+    kinds = set(setting(model.config.get_text_config(), "layer_types") or ())
+    mixes = any(isinstance(module, nn.Conv1d) or "index" in name for name, module in model.named_modules())
+    if mixes or kinds - {"full_attention", "sliding_attention"}:
+        return False
+    with contextlib.suppress(Exception), torch.no_grad():  # where it cannot be shown, a document gets a row of its own
+        small = adapt(skeleton(shrink_config(written)), MoEConfig(), precise=True).eval()
+        materialize(small, 0, torch.device("cpu"), torch.float64)
+        for parameter in small.parameters():  # a weight that starts at zero would hide a path
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        inputs, starts = torch.randint(256, (2, 16)), torch.tensor([[5], [7]])
+        packed = small.predict(inputs, documents=(torch.arange(16) >= starts).long()).hidden
+        return torch.allclose(packed[:1, 5:], small.predict(inputs[:1, 5:]).hidden, rtol=0, atol=1e-9)
+    return False
+
+
+def check_weights(name: str, carries: bool) -> dict[str, Any]:
+    source = Source(name)
+    shards, model = Shards(source), skeleton(source.config())
+    conversion = Conversion(model, shards.names)
+    for each in conversion.left_over:
+        if not (carries and conversion.is_foreign(each)):
+            more = f" and {len(conversion.left_over) - 1} more" if len(conversion.left_over) > 1 else ""
+            raise source.refusal(f"has the tensor {each}{more}, for which its config.json has no place.")
+    tensors = shards.listing()
+    try:
+        conversion.check(tensors)
+    except ConfigError as error:
+        raise source.refusal(str(error)) from None
+    for name, twin in conversion.stored_twice():
+        if not torch.equal(shards.read(name), shards.read(twin)):
+            raise source.refusal(
+                f"has tie_word_embeddings=true, but its {name} differs from its {twin}."
+                " To use both, set it to false in config.json."
+            )
+    taken = {name: tensors[name] for unit in conversion.units for _, name in unit.sources}
+    return {"tensors": taken, "carried": [name for name in tensors if name not in taken]}
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the process that asked says what happened
+    with contextlib.redirect_stdout(sys.stderr):
+        reply = answer(sys.stdin.read())
+    print(reply)
