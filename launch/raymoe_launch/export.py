@@ -21,7 +21,7 @@ CAPACITY = "model.moe.capacity_factor"
 
 @dataclass
 class ExportOptions(RunOptions):
-    """Writes a run as a Hugging Face model, of its source's family if it has one: sharded safetensors, a config and the tokenizer.
+    """Writes a run as a Hugging Face model: sharded safetensors, a config and the tokenizer.
 
     Those models drop no tokens, so a run with capacity exports only with model.moe.capacity_factor=null.
 

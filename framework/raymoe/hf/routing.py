@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 class Call:
     """Shared by a model's layers."""
 
-    rows: Rows = Rows()
+    rows: Rows = field(default_factory=Rows)
     padding: Tensor | None = None  # for the next forward, in place of an attention mask
 
 

@@ -1,6 +1,7 @@
 """Makes any family's config.json tiny, by what its keys are called, while each kind of layer in it stays."""
 
 import copy
+import json
 import re
 from typing import Any
 
@@ -33,7 +34,7 @@ _SIZES = {
 
 
 def shrink_config(written: dict[str, Any], experts: int = 8, top_k: int = 2, vocab: int = 256) -> dict[str, Any]:
-    whole = read_config(written).to_dict()
+    whole = json.loads(read_config(written).to_json_string(use_diff=False))
     text = whole.get("text_config") or whole
     _narrow(text, {_EXPERTS: experts, r"num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts": top_k, _VOCAB: vocab})
     text["initializer_range"] = 0.2  # at this width, the usual would leave attention almost nothing to learn

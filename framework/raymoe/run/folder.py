@@ -207,7 +207,8 @@ def _source_notices(config: Config, source: KeptSource) -> list[str]:
         notices.append(f"{published.family} cannot keep packed documents apart, so each gets its own row.")
     if carried := source.record.get("carried"):
         notices.append(
-            f"The model lacks {len(carried):,} of the source's tensors, such as {carried[0]}. Exports get them unchanged."
+            f"The model lacks {len(carried):,} of the source's tensors, such as {carried[0]}."
+            " Exports get them unchanged."
         )
     return notices
 

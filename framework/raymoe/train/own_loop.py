@@ -38,8 +38,8 @@ _CALLS: weakref.WeakKeyDictionary[nn.Module, _Calls] = weakref.WeakKeyDictionary
 def parallelize(model: nn.Module, layout: Layout, *, shard: bool = False, **routing: Any) -> nn.Module:
     """Spreads the experts over the mesh's expert axis, in place. Parameters keep their names.
 
-    With `shard`, FSDP2 also cuts dense weights over all workers, and experts over their replicas. A `transformers` model
-    gets our kernels, and takes `capacity`, `balance_weight`, `z_weight`, `bias_rate` and `kernel` as `MoE` does.
+    With `shard`, FSDP2 also cuts dense weights over all workers, and experts over their replicas. A `transformers`
+    model gets our kernels, and takes `capacity`, `balance_weight`, `z_weight`, `bias_rate` and `kernel` as `MoE` does.
     """
     if hasattr(model, "_raymoe_watched"):
         raise ConfigError("This model is parallelized already.")

@@ -2,7 +2,8 @@
 
     y[t] = sum over its routes r, to expert e, of gates[r] * (silu(a) * b) @ w_out[e].T,  [a, b] = x[t] @ w_in[e].T
 
-from x [T, D], gates [R], a plan, w_in [E, 2H, D] and w_out [E, D, H], and all are deterministic. A `Clamp` changes a and b.
+from x [T, D], gates [R], a plan, w_in [E, 2H, D] and w_out [E, D, H], and all are deterministic.
+With a `Clamp`, a and b are those of `sides`.
 """
 
 import os
