@@ -12,7 +12,20 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.workloads import Options
 
-DEFAULT = ("layer", "step", "ray", "scaling", "traffic", "memory", "sharding", "plan", "saving", "tokenizing", "chaos")
+DEFAULT = (
+    "layer",
+    "step",
+    "ray",
+    "scaling",
+    "traffic",
+    "memory",
+    "sharding",
+    "plan",
+    "saving",
+    "tokenizing",
+    "chaos",
+    "families",
+)
 ON_TEXT = ("learning", "quality", "upcycle")  # these need --data
 NAMES = (*DEFAULT, *ON_TEXT)
 MODULES = {"ray": "on_ray"}  # a file named ray.py would hide Ray from a script that is run from this folder

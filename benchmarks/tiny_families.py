@@ -1,7 +1,9 @@
 """A tiny random checkpoint of each MoE family in the installed `transformers`."""
 
+import contextlib
 import inspect
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,26 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from raymoe.hf.shrink import shrink_config
+from raymoe.hf.skeleton import quietly
 
 # Where a family's default config is dense, incomplete, or leaves out what its published models have.
 _GEMMA = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 12}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}
+_QWEN4 = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
+_QWEN4 |= {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "eos_token_id": 1}
 SETTINGS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"moe_top_k": 2}},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_ocr2": {
+        "text_config": {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2}
+    },
+    "diffusion_gemma": {"text_config": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 12}},
+    "doge": {"is_moe": True, "num_experts": 16, "num_experts_per_tok": 2},
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": _MROPE}},
+    "glm4v_moe": {"text_config": {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.5}}},
+    "qwen4_exp": {"text_config": _QWEN4},
+    "qwen4_exp_text": _QWEN4,
+    "step3p7": {"text_config": {"sliding_window": 512}},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
     "gemma4": {"text_config": _GEMMA},
     "gemma4_text": _GEMMA | {"final_logit_softcapping": 3.0},
@@ -31,13 +47,22 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def families() -> list[str]:
     """Each `model_type` that generates text from text, and whose code mentions routed experts."""
-    found = []
-    for family in sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}):
-        folder = Path(inspect.getfile(transformers.CONFIG_MAPPING[family])).parent
-        code = "".join(file.read_text() for file in folder.glob("modeling_*.py"))
-        if "@use_experts_implementation" in code or (family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and ".top_k" in code and "expert" in code):
-            found.append(family)
-    return found
+    every = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+    with quietly():
+        return [family for family in every if any(map(_has_experts, _config_classes(family)))]
+
+
+def _config_classes(family: str) -> Iterator[type]:
+    """A multimodal model may take its language model from another family."""
+    yield transformers.CONFIG_MAPPING[family]
+    if family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        with contextlib.suppress(ImportError, ValueError, TypeError, OSError):
+            yield type(transformers.AutoConfig.for_model(family).get_text_config())
+
+
+def _has_experts(config_class: type) -> bool:
+    code = "".join(file.read_text() for file in Path(inspect.getfile(config_class)).parent.glob("modeling_*.py"))
+    return "@use_experts_implementation" in code or (".top_k" in code and "num_experts" in code)
 
 
 def tiny_config(family: str, **settings: Any) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class AdaptedExperts(RoutedExperts):
             outputs.append(linear(hidden, w_out) + biases[1] if biases else linear(hidden, w_out))
         y = torch.cat(outputs)
         if self.has_post_expert_norm:
-            y = self._apply_post_expert_norm(y, plan.counts.repeat_interleave())  # type: ignore[operator, call-overload]
+            y = self._apply_post_expert_norm(y, torch.repeat_interleave(plan.counts))  # type: ignore[operator]
         return add_rows_(torch.zeros_like(x, dtype=gates.dtype), plan.token, y * gates[:, None]).to(x.dtype)
 
 

@@ -38,7 +38,8 @@ def materialize(
         for name, module in reversed(modules.items()):  # a module has the last word on its children
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 torch.default_generator.manual_seed(derive_seed(seed, name, *labels))
-                owners[module]._init_weights(module)  # the method that each family overrides
+                if not getattr(module, "_is_hf_initialized", False):
+                    owners[module]._init_weights(module)  # the method that each family overrides
             if isinstance(module, GivenRouter) and module.balance_share is not None:
                 module.balance_share.fill_(1 / module.config.experts)
 

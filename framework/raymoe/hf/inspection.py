@@ -28,6 +28,7 @@ def answer(request: str) -> str:
     question, *arguments = json.loads(request)
     try:
         with quietly(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
             return json.dumps(describe(*arguments) if question == "describe" else check_weights(*arguments))
     except ConfigError as error:
         return json.dumps({"refusal": str(error)})
@@ -74,7 +75,7 @@ def _adapted(model: Any, written: dict[str, Any], keys: dict[str, Any]) -> dict[
         "attention_width": heads * (setting(text, "qk_head_dim") or setting(text, "head_dim") or width // heads),
         "has_bias": any(layer.router.bias is not None for layer in layers),
         "is_tuned": all(experts.is_tuned for experts in model.modules() if isinstance(experts, AdaptedExperts)),
-        "isolates": _isolates(model, written),
+        "isolates": _probe(model, written),
     }
 
 
@@ -95,24 +96,30 @@ def _parts(model: Any, blocks: dict[str, nn.Module]) -> dict[str, dict[str, Any]
     return parts
 
 
-def _isolates(model: Any, written: dict[str, Any]) -> bool:
-    """Recurrences, convolutions and sparse indexers pass on what earlier documents held, and a small probe may miss it.
+def _probe(model: Any, written: dict[str, Any]) -> bool:
+    """Refuses a model that sees later tokens, and says whether it can keep packed documents apart.
 
-    So a model must have only plain attention, and must also give a packed document the result that it gets alone.
+    Recurrences, convolutions and sparse indexers pass on what earlier documents held, and a small probe may miss that.
+    So it must have only plain attention, and must also give a packed document the result that it gets alone.
     """
+    inputs, documents = torch.randint(256, (2, 16)), (torch.arange(16) >= torch.tensor([[5], [7]])).long()
+    try:
+        small = adapt(skeleton(shrink_config(written)), MoEConfig(), precise=True).eval().requires_grad_(False)
+        materialize(small, 0, torch.device("cpu"), torch.float64)
+        for parameter in small.parameters():  # a weight that starts at zero would hide a path
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        other_end = torch.cat([inputs[:, :9], inputs[:, 9:].flip(0)], dim=1)
+        first, second = (small.predict(each).hidden[:, :9] for each in (inputs, other_end))
+    except Exception:  # it cannot be shrunk, or not so that it runs
+        return False
+    if (first - second).abs().max() > 1e-6:
+        raise ConfigError("Its attention sees later tokens, so it could read the token that it is to predict.")
     kinds = set(setting(model.config.get_text_config(), "layer_types") or ())
     mixes = any(isinstance(module, nn.Conv1d) or "index" in name for name, module in model.named_modules())
     if mixes or kinds - {"full_attention", "sliding_attention"}:
         return False
-    with contextlib.suppress(Exception), torch.no_grad():  # where it cannot be shown, a document gets a row of its own
-        small = adapt(skeleton(shrink_config(written)), MoEConfig(), precise=True).eval()
-        materialize(small, 0, torch.device("cpu"), torch.float64)
-        for parameter in small.parameters():  # a weight that starts at zero would hide a path
-            parameter.add_(0.1 * torch.randn_like(parameter))
-        inputs, starts = torch.randint(256, (2, 16)), torch.tensor([[5], [7]])
-        packed = small.predict(inputs, documents=(torch.arange(16) >= starts).long()).hidden
-        return torch.allclose(packed[:1, 5:], small.predict(inputs[:1, 5:]).hidden, rtol=0, atol=1e-9)
-    return False
+    packed, alone = small.predict(inputs, documents=documents).hidden[:1, 5:], small.predict(inputs[:1, 5:]).hidden
+    return torch.allclose(packed, alone, rtol=0, atol=1e-9)
 
 
 def check_weights(name: str, carries: bool) -> dict[str, Any]:

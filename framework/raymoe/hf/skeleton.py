@@ -93,6 +93,7 @@ def setting(config: Any, name: str) -> Any:
 
 def _drop_towers(module: Any, kept: set[nn.Module] | None = None) -> None:
     kept = kept or {find_decoder(module), module.get_output_embeddings()}
+    vars(module)["_is_hf_initialized"] = True  # or the family's rules would look for what is gone
     for name, child in list(module.named_children()):
         if kept.isdisjoint(child.modules()):
             setattr(module, name, None)
