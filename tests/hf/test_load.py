@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from raymoe import Router
 from raymoe.config import Config, ConfigError
-from raymoe.hf.shards import check_weights
+from raymoe.hf.published import check_weights
 from raymoe.parallel.gradients import GradientSync
 from raymoe.parallel.mesh import Layout
 from raymoe.train.parallelize import build_model
