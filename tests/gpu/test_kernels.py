@@ -6,7 +6,15 @@ import torch
 from raymoe import MoE
 from raymoe.ops.experts import choose_kernel
 from raymoe.ops.experts.routes import RoutingPlan
-from tests.ops.experts.cases import CASES, TOLERANCE, Case, check_against_reference, differentiate, naive_experts
+from tests.ops.experts.cases import (
+    CASES,
+    TOLERANCE,
+    Case,
+    check_against_reference,
+    check_with_clamp_and_biases,
+    differentiate,
+    naive_experts,
+)
 
 # Loops long enough to fill every stage of the pipelines, which the interpreter does not have.
 LONG = Case(tokens=3000, width=1536, hidden=256, counts=(3000, 0, 1537, 1, 64, 2048, 127, 700))
@@ -20,6 +28,10 @@ def test_half_precision_matches_the_reference(device, half, kernel, case):
 @pytest.mark.parametrize("case", ["odd width and hidden", "empty experts and unrouted tokens"])
 def test_fp32_matches_the_reference(device, kernel, case):
     check_against_reference(choose_kernel(kernel, device, torch.float32), *CASES[case].draw(torch.float32, device))
+
+
+def test_a_clamp_and_biases_match_the_reference(device, kernel):
+    check_with_clamp_and_biases(choose_kernel(kernel, device, torch.float32), CASES["odd width and hidden"], device)
 
 
 def test_long_loops_match_the_reference(device, half, kernel):

@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 import transformers
-from raymoe.hf.families import QK_NORMS, read_config
 from safetensors.torch import load_file, save_file
 
 from raymoe.config import Config, ConfigError
-from raymoe.hf.shards import check_weights
+from raymoe.hf.decoder_family import FAMILIES
+from raymoe.hf.published import check_weights, describe
 from raymoe.hf.source import Source
 from raymoe.run.derived_keys import derive_keys
 from raymoe.train.__main__ import parse
@@ -25,10 +25,10 @@ def described(folder, family, **settings):
     return str(folder)
 
 
-@pytest.mark.parametrize("family", QK_NORMS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_are_what_transformers_takes_them_for(family, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-    published, config = read_config(Source(str(tmp_path))), transformers.AutoConfig.from_pretrained(tmp_path)
+    published, config = describe(Source(str(tmp_path))), transformers.AutoConfig.from_pretrained(tmp_path)
     expected = {
         "model.layers": config.num_hidden_layers,
         "model.width": config.hidden_size,
@@ -37,7 +37,7 @@ def test_absent_keys_are_what_transformers_takes_them_for(family, tmp_path):
         "model.head_dim": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         "model.vocab": config.vocab_size,
         "model.tie_embeddings": config.tie_word_embeddings,
-        "model.qk_norm": QK_NORMS[family],
+        "model.qk_norm": FAMILIES[family][1],
         "model.rope_theta": config.rope_parameters["rope_theta"],
         "model.norm_eps": config.rms_norm_eps,
     }
@@ -49,7 +49,7 @@ def test_absent_keys_are_what_transformers_takes_them_for(family, tmp_path):
             "model.moe.hidden": getattr(config, "moe_intermediate_size", config.intermediate_size),
             "model.moe.renormalize": getattr(config, "norm_topk_prob", True),
         }
-    assert published.keys == expected
+    assert published.keys["raymoe"] == expected
     assert published.mlp_hidden == (None if moe else config.intermediate_size)
     assert published.window == getattr(config, "sliding_window", None)
     assert published.positions == config.max_position_embeddings
@@ -92,24 +92,42 @@ def test_the_spellings_of_rope_rank_as_in_transformers(settings, tmp_path):
         ("mixtral", {"router_jitter_noise": 0.01}),
         ("qwen3_moe", {"decoder_sparse_step": 2}),
         ("qwen3_moe", {"mlp_only_layers": [1]}),
-        ("mixtral", {"quantization_config": {"quant_method": "fp8"}}),
+        ("mixtral", {"quantization_config": {"quant_method": "awq"}}),
         ("mixtral", {"num_experts_per_tok": 1}),
         ("olmoe", {"num_experts_per_tok": 1, "norm_topk_prob": True}),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling.Own"}}),
         ("llama", {"model_type": "qwen2"}),
         ("llama", {"model_type": ["llama"]}),
-        ("llama", {"hidden_size": "wide"}),
-        ("llama", {"num_attention_heads": 0}),
         ("llama", {"num_hidden_layers": 10**12}),
-        ("llama", {"rms_norm_eps": None}),
-        ("olmoe", {"norm_topk_prob": "false"}),
-        ("olmoe", {"num_experts_per_tok": 65}),
     ],
     ids=str,
 )
-def test_a_setting_that_we_lack_is_refused_by_name(family, settings, tmp_path):
+def test_a_setting_that_our_decoder_lacks_is_refused_by_name(family, settings, tmp_path):
     with pytest.raises(ConfigError, match=rf"^model.init_from=\S+ .*has {next(iter(settings))}="):
-        configured(described(tmp_path, family, **settings))
+        configured(described(tmp_path, family, **settings), {"model.implementation": "raymoe"})
+
+
+@pytest.mark.parametrize(("length", "implementation"), [(64, "raymoe"), (65, "transformers")])
+def test_a_moe_that_our_decoder_cannot_hold_keeps_its_own_code(length, implementation, tmp_path):
+    config = configured(described(tmp_path, "mixtral", sliding_window=64), {"model.seq_len": length})
+    assert config.resolved().model.implementation == implementation
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "cannot build it from its config.json"),
+        ({"rms_norm_eps": None}, "rms_norm_eps"),
+        ({"norm_topk_prob": "false"}, "norm_topk_prob"),
+        ({"num_experts_per_tok": 65}, "top_k=65 is above"),
+        ({"router_aux_loss_coef": -1.0}, "router_aux_loss_coef=-1"),
+    ],
+    ids=str,
+)
+def test_a_config_that_makes_no_sense_is_refused(settings, cause, tmp_path):
+    with pytest.raises(ConfigError, match=cause):
+        configured(described(tmp_path, "olmoe", **settings))
 
 
 @pytest.mark.parametrize(
@@ -184,7 +202,7 @@ def test_a_url_is_refused_without_its_password():
 
 def test_the_tokenizer_is_the_sources_and_must_fit(tmp_path):
     folder = described(tmp_path, "llama", vocab_size=300)
-    with pytest.raises(ConfigError, match=r"has 300 tokens, but no tokenizer.json. Set data.tokenizer"):
+    with pytest.raises(ConfigError, match=r"has 300 tokens, but no tokenizer. Set data.tokenizer"):
         configured(folder)
     assert configured(folder, {"data.tokenizer": "bytes"}).model.vocab == 300
     word_tokenizer(tmp_path, 290)
@@ -243,10 +261,20 @@ def restore(folder, changes, index=True):
         edit(folder / INDEX, weight_map=others | dict.fromkeys(tensors, file.name))
 
 
+def unlist(folder, name):
+    where = json.loads((folder / INDEX).read_text())["weight_map"]
+    file = folder / where.pop(name)
+    save_file({other: each.clone() for other, each in load_file(file).items() if other != name}, file)
+    edit(folder / INDEX, weight_map=where)
+
+
 DAMAGE = {
-    f"lacks the tensor {DOWN}, which its config": lambda folder: restore(folder, {DOWN: None}),
+    "down_proj of shape [5, 32, 20], but": lambda folder: restore(folder, {DOWN: None}),
+    "lacks the tensor model.norm.weight, which its config": lambda folder: unlist(folder, "model.norm.weight"),
     f"lacks the tensor {DOWN}, which its index": lambda folder: restore(folder, {DOWN: None}, index=False),
-    f"{DOWN} of shape [20, 32], but": lambda folder: restore(folder, {DOWN: torch.ones(20, 32)}),
+    "layers.1.mlp.experts.down_proj that are missing or do not fit": lambda folder: restore(
+        folder, {DOWN: torch.ones(20, 32)}
+    ),
     f"{DOWN} as I8": lambda folder: restore(folder, {DOWN: torch.ones(32, 20, dtype=torch.int8)}),
     "the tensor lm_head.bias, for which": lambda folder: restore(folder, {"lm_head.bias": torch.ones(256)}),
     "the tensor unlisted, for which": lambda folder: restore(folder, {"unlisted": torch.ones(1)}, index=False),
@@ -268,22 +296,27 @@ def test_faulty_weights_are_refused_with_the_cause(message, sharded, tmp_path):
         check_weights(configured(folder).model)
 
 
+@pytest.mark.slow
 def test_the_driver_finds_a_hub_id_in_the_cache_and_checks_it_without_torch(sharded, tmp_path):
     repository, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
     shutil.copytree(sharded, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
+    (repository / "refs/old").write_text("1" * 40)
+    edit(shutil.copytree(sharded, repository / "snapshots" / ("1" * 40)) / "config.json", model_type="older")
     code = (
         "import sys\n"
         "from raymoe.config import Config\n"
-        "from raymoe.hf.shards import check_weights\n"
+        "from raymoe.hf.published import check_weights\n"
         "from raymoe.run.derived_keys import derive_keys\n"
         "model = Config.from_flat(derive_keys({'model.init_from': 'someone/tiny'})).model\n"
         "check_weights(model)\n"
         "print(model.init_from, model.moe.experts, 'torch' in sys.modules)\n"
+        "from raymoe.hf.source import Source\n"
+        "print(Source('someone/tiny@old').config()['model_type'], Source('someone/tiny@old').pinned[-3:])\n"
         "derive_keys({'model.init_from': 'someone/else'})"
     )
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env, cwd=tmp_path)
-    assert done.stdout == "someone/tiny 6 False\n", done.stderr
+    assert done.stdout == "someone/tiny 6 False\nolder 111\n", done.stderr
     assert "ConfigError: model.init_from=someone/else is not a folder, and" in done.stderr.splitlines()[-1]

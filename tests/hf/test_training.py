@@ -269,7 +269,8 @@ def test_an_export_has_the_sources_types_and_all_that_was_not_trained(keyed, tmp
     odd = next(name for name in stored if name.endswith("A_log"))
     save_file(stored := stored | {odd: stored[odd].float()}, source / "model.safetensors")
     (source / "preprocessor_config.json").write_text('{"patch_size": 7}')
-    assert "Exports get them unchanged" in notices(run(config := keyed(source, {"train.steps": 1, "optim.lr": 0.1})))
+    config = keyed(source, {"train.steps": 1, "optim.lr": 0.1})
+    assert "Exports get them unchanged" in notices(run(config))
     run(fork := keyed(source, {"run.fork_from": config.run.dir, "train.steps": 2}, name="fork"))
     for folder in source, config.run.dir:
         shutil.rmtree(folder)

@@ -7,17 +7,20 @@ import sys
 
 import pytest
 import torch
-from raymoe.hf.describe import describe
-from raymoe.hf.families import read_config
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from raymoe.config import ConfigError, ModelConfig, RaymoeError
-from raymoe.hf import equivalence
-from raymoe.hf.source import Source
-from raymoe.hf.write import new_folder, write_model
-from raymoe.model.decoder import Decoder
-from tests.hf.published import assert_same, our_results, ours, publish, scramble, their_results, theirs
-from tests.runs import drawn
+from benchmarks.families import tensors_in
+from raymoe import Callback
+from raymoe.config import Config, ConfigError, ModelConfig, RaymoeError
+from raymoe.hf import decoder_family, write
+from raymoe.hf.decoder_family import family_config
+from raymoe.hf.write import new_folder
+from raymoe.inference import load_model
+from raymoe.run import checkpoint
+from raymoe.train import train
+from raymoe_launch import export
+from tests.hf.published import assert_same, our_results, publish, scramble, their_results, theirs
 
 SMALL = {"model.layers": 2, "model.width": 32, "model.moe.experts": 6, "model.moe.hidden": 12}
 NO_NORM, FULL_NORM, DENSE = {"model.qk_norm": "none"}, {"model.qk_norm": "full"}, {"model.dense_layers": 2}
@@ -25,8 +28,25 @@ ODD = {"model.kv_heads": 2, "model.tie_embeddings": True, "model.rope_theta": 70
 IN_TRAINING = {"model.moe.noise": 0.5, "model.moe.balance_over": "batch", "model.dropout": 0.1, "model.layer_drop": 0.1}
 
 
-def scrambled(keys):
-    return scramble(drawn(Decoder(ModelConfig.from_flat(SMALL | keys), 0), torch.float32)).eval()
+class Scrambling(Callback):
+    def on_step(self, state):
+        scramble(state.model)
+
+
+@pytest.fixture
+def saved(text, tmp_path_factory):
+    """The folder of a run of one step, which leaves published weights as they are."""
+
+    def run(keys):
+        brief = {"train.steps": 1, "optim.lr": 0, "train.global_batch": 1, "eval.sequences": 1, "train.peak_tflops": 1}
+        folder = tmp_path_factory.mktemp("run")
+        drawn = (
+            {} if "model.init_from" in keys else SMALL | {"train.callbacks": [{"_target_": f"{__name__}.Scrambling"}]}
+        )
+        train(Config.from_flat(brief | drawn | keys | {"run.dir": folder, "data.path": text}), lambda event: None)
+        return folder
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -47,10 +67,10 @@ def scrambled(keys):
     ],
     ids=str,
 )
-def test_transformers_gives_an_exports_logits_and_gradients(family, keys, tmp_path):
-    model = scrambled(keys)
-    write_model(model, describe(model.config), tmp_path, torch.float32, shard_bytes=40_000)
-    loaded = theirs(tmp_path)
+def test_transformers_gives_an_exports_logits_and_gradients(family, keys, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "SHARD_BYTES", 40_000)
+    export.main([f"run.dir={(run := saved(keys))}", f"to={tmp_path}"])
+    model, loaded = load_model(run).model, theirs(tmp_path)
     assert (loaded.config.model_type, loaded.config.architectures) == (family, [type(loaded).__name__])
     assert_same(our_results(model), their_results(loaded))
     shards = [load_file(file) for file in tmp_path.glob("*.safetensors")]
@@ -58,11 +78,10 @@ def test_transformers_gives_an_exports_logits_and_gradients(family, keys, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "olmoe", "mistral"])
-def test_a_round_trip_returns_every_published_tensor_bit_for_bit(family, tmp_path):
-    source = publish(tmp_path / "in", family, torch.bfloat16, max_position_embeddings=5000)
-    model = ours(source, {"model.dense_layers": 2} if family == "mistral" else {})
-    with new_folder(str(tmp_path / "out")) as folder:
-        write_model(model, describe(model.config, read_config(Source(str(source)))), folder, torch.bfloat16)
+def test_a_round_trip_returns_every_published_tensor_bit_for_bit(family, saved, tmp_path):
+    source = publish(tmp_path / "in", family, torch.bfloat16, fused=family == "olmoe", max_position_embeddings=5000)
+    run = saved({"model.init_from": source} | (DENSE if family == "mistral" else {}))
+    export.main([f"run.dir={run}", f"to={tmp_path / 'out'}"])
     (file,) = (tmp_path / "out").glob("*.safetensors")
     torch.testing.assert_close(load_file(file), load_file(source / "model.safetensors"), rtol=0, atol=0)
     config = json.loads((tmp_path / "out/config.json").read_text())
@@ -90,18 +109,28 @@ def test_a_round_trip_returns_every_published_tensor_bit_for_bit(family, tmp_pat
 )
 def test_what_no_family_has_is_refused_by_name(keys):
     with pytest.raises(ConfigError, match=f"cannot be exported.*{next(iter(keys)).rpartition('.')[2]}="):
-        describe(ModelConfig.from_flat(SMALL | keys))
+        family_config(ModelConfig.from_flat(SMALL | keys))
 
 
-def test_a_key_or_a_weight_that_is_added_later_is_refused_until_it_is_listed(monkeypatch, tmp_path):
-    assert {*equivalence.SHAPES, *equivalence.TRAINING} < equivalence.DEFAULTS.keys()
-    model = scrambled({})
-    model.register_buffer("later", torch.ones(1))
-    with pytest.raises(ConfigError, match="no place for later"):
-        write_model(model, describe(model.config), tmp_path, torch.float32)
-    monkeypatch.setitem(equivalence.DEFAULTS, "model.later", 0)
-    assert equivalence.departure({"model.later": 0}, ()) is None
-    assert equivalence.departure({"model.later": 1}, ()).startswith("model.later=1")
+def test_a_key_that_is_added_later_is_refused_until_it_is_listed(monkeypatch):
+    assert {*decoder_family.SHAPES, *decoder_family.TRAINING} < decoder_family.DEFAULTS.keys()
+    monkeypatch.setitem(decoder_family.DEFAULTS, "model.later", 0)
+    assert decoder_family.departure({"model.later": 0}, ()) is None
+    assert decoder_family.departure({"model.later": 1}, ()).startswith("model.later=1")
+
+
+def test_an_export_and_its_comparison_of_losses_hold_one_block_at_a_time(saved, tmp_path, monkeypatch):
+    run, read, seen = saved({"model.layers": 3, "model.moe.capacity_factor": 1.0}), checkpoint.read_tensors, []
+
+    def noting(folder, state):
+        alive = [name for name, storage in seen if not storage.expired() and ".blocks." in name]
+        assert not alive and len({name.split(".")[2] for name in state if ".blocks." in name}) <= 1
+        seen.extend((name, StorageWeakRef(each.untyped_storage())) for name, each in state.items())
+        return read(folder, state)
+
+    monkeypatch.setattr(checkpoint, "read_tensors", noting)
+    export.main([f"run.dir={run}", f"to={tmp_path}", "model.moe.capacity_factor=null"])
+    assert sum(name.endswith("w_in") for name, _ in seen) == 3 * 3 and "lm_head.weight" in tensors_in(tmp_path)
 
 
 def test_nothing_is_overwritten(tmp_path):
@@ -117,12 +146,12 @@ def test_nothing_is_overwritten(tmp_path):
     assert [file.read_text() for file in tmp_path.rglob("*") if file.is_file()] == ["mine", "mine"]
 
 
-def test_a_full_disk_leaves_nothing(tmp_path):
-    model, limits = scrambled({}), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(RaymoeError, match="Could not write model-00001"), new_folder(str(tmp_path / "a/b")) as folder:
+def test_a_full_disk_leaves_nothing(saved, tmp_path):
+    run, limits = saved({}), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(RaymoeError, match="Could not write the weights"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
         try:
-            write_model(model, describe(model.config), folder, torch.float32)
+            export.main([f"run.dir={run}", f"to={tmp_path / 'a/b'}"])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not os.listdir(tmp_path)

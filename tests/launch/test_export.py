@@ -79,7 +79,7 @@ def test_faulty_weights_are_refused_before_the_run_begins(text, tmp_path):
     source = publish(tmp_path / "source", "olmoe")
     edit(source / "config.json", intermediate_size=21)
     keys = {"model.init_from": str(source), "run.dir": str(tmp_path / "run"), "data.path": str(text)}
-    with pytest.raises(ConfigError, match=r"of shape \[20, 32\]"):
+    with pytest.raises(ConfigError, match=r"of shape \[6, 32, 20\]"):
         quietly(Config.from_flat(keys))
     assert not (tmp_path / "run").exists()
 

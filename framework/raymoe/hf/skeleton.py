@@ -57,7 +57,13 @@ def skeleton(written: dict[str, Any], **options: Any) -> Any:
     with _blaming_the_config(), torch.device("meta"):
         model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
     if multimodal and find_experts(model):
-        _drop_towers(model)
+        embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        kept = {model.get_submodule(embedding.rpartition(".")[0]), model.get_output_embeddings()}
+        whole = [each for _, each in model.named_parameters(remove_duplicate=False)]
+        _drop_towers(model, kept)
+        left = [each for _, each in model.named_parameters(remove_duplicate=False)]
+        if sum(map({*left}.__contains__, whole)) > len(left):
+            raise ConfigError(f"{type(model).__name__} runs its language model twice, and is no causal one.")
     return model
 
 
@@ -91,8 +97,7 @@ def setting(config: Any, name: str) -> Any:
         return getattr(config, name)
 
 
-def _drop_towers(module: Any, kept: set[nn.Module] | None = None) -> None:
-    kept = kept or {find_decoder(module), module.get_output_embeddings()}
+def _drop_towers(module: Any, kept: set[nn.Module]) -> None:
     vars(module)["_is_hf_initialized"] = True  # or the family's rules would look for what is gone
     for name, child in list(module.named_children()):
         if kept.isdisjoint(child.modules()):

@@ -1,5 +1,6 @@
 """Compiles exactly what `triton_experts` would launch on a given GPU, with no GPU. For a process of its own."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -26,7 +27,9 @@ class Binary:
     spilled_bytes: int
 
 
-def compile_launches(architecture, dtype, *, tokens=24_576, width=1536, experts=128, hidden=256, top_k=8, offset=0):
+def compile_launches(
+    architecture, dtype, *, tokens=24_576, width=1536, experts=128, hidden=256, top_k=8, offset=0, clamp=None
+):
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps a target and a cache for each device
         get_current_stream=lambda device: 0,
@@ -51,7 +54,9 @@ def compile_launches(architecture, dtype, *, tokens=24_576, width=1536, experts=
         }
         inputs = {name: t.new_empty(offset + t.numel())[offset:].view_as(t) for name, t in inputs.items()}
         token, counts = (torch.empty(size, dtype=torch.int64) for size in (tokens * top_k, experts))
-        differentiate(fused.triton_experts, inputs, RoutingPlan(token, counts, top_k), inputs["x"])
+        differentiate(
+            functools.partial(fused.triton_experts, clamp=clamp), inputs, RoutingPlan(token, counts, top_k), inputs["x"]
+        )
     return [_describe(kernel) for kernel in compiled]
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from raymoe.ops.experts.clamp import Clamp, fold_bias, with_biases
 from raymoe.ops.experts.routes import RoutingPlan
 
 INPUTS = ("x", "gates", "w_in", "w_out")
@@ -145,3 +146,29 @@ def check_second_derivatives(kernel):
         return gradient
 
     check_against_reference(gradient_of(kernel), *SPARSE.draw(torch.float32), reference=gradient_of(naive_experts))
+
+
+CLAMP = Clamp(limit=0.7, alpha=1.702, offset=1.0)  # so that about half of the values are clamped
+
+
+def naive_gpt_oss(x, gates, plan, w_in, w_out, b_in, b_out):
+    y, counts = torch.zeros_like(x), plan.counts.tolist()
+    for expert, (token, gate) in enumerate(zip(plan.token.split(counts), gates.split(counts), strict=True)):
+        a, b = (x[token] @ w_in[expert].T + b_in[expert]).chunk(2, dim=1)
+        a, b = a.clamp(max=0.7), b.clamp(-0.7, 0.7)
+        y = y.index_add(
+            0, token, gate[:, None] * ((a * (1.702 * a).sigmoid() * (b + 1)) @ w_out[expert].T + b_out[expert])
+        )
+    return y
+
+
+def check_with_clamp_and_biases(kernel, case, device="cpu"):
+    def biased(x, gates, plan, w_in, w_out, b_in, b_out):
+        def clamped(x, gates, plan, w_in, w_out):
+            return kernel(x=x, gates=gates, plan=plan, w_in=w_in, w_out=w_out, clamp=CLAMP)
+
+        return with_biases(clamped, x, gates, plan, *fold_bias(w_in, b_in, w_out), b_out)
+
+    inputs, plan, d_y = case.draw(torch.float32, device)
+    inputs |= {"b_in": inputs["w_in"][..., 0] * 3, "b_out": inputs["w_out"][..., 0] * 3}
+    check_against_reference(biased, inputs, plan, d_y, tuple(inputs), naive_gpt_oss)

@@ -40,6 +40,11 @@ def test_the_plain_twin_matches_the_reference(case):
     check_against_reference(plain, *CASES[case].draw(torch.float32))
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_clamp_and_biases_match_the_reference(kernel, case):
+    cases.check_with_clamp_and_biases(kernel, CASES[case])
+
+
 def test_random_sizes_match_the_reference(kernel):
     for width, hidden, *counts in torch.randint(1, 70, (20, 5)).tolist():
         check_against_reference(kernel, *Case(70, width, hidden, tuple(counts)).draw(torch.float32))

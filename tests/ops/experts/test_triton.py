@@ -81,6 +81,17 @@ def test_half_precision_on_the_portable_tiles_matches_the_reference(interpreted,
     interpreted(check, CASES[case], torch.float16, "portable")
 
 
+def test_a_clamp_and_biases_match_the_reference(interpreted):
+    interpreted(cases.check_with_clamp_and_biases, triton_experts, CASES["odd width and hidden"])
+
+
+def test_the_clamp_compiles_within_the_shared_memory_of_an_h100(compiled):
+    binaries = compiled(
+        compile_launches, 90, torch.bfloat16, width=2880 + 16, hidden=2880, experts=32, clamp=cases.CLAMP
+    )
+    assert len(binaries) == 8 and all(binary.shared_bytes <= 227 * KIB for binary in binaries)
+
+
 def test_the_fp32_tiles_match_the_reference(interpreted):
     interpreted(check, CASES["odd width and hidden"], torch.float32, "fp32")
 
