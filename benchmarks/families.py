@@ -21,7 +21,7 @@ from torch import Tensor
 from benchmarks.result import Result, Row, Target
 from benchmarks.team import Team
 from benchmarks.timing import CPU
-from benchmarks.tiny_families import families, publish, unmodified
+from benchmarks.tiny_families import default_config, families, publish, unmodified
 from benchmarks.workloads import Keys, Options
 from raymoe import GradientSync, Layout
 from raymoe.config import Config, ConfigError
@@ -38,6 +38,7 @@ from raymoe.train.parallelize import build_model
 from raymoe_launch import export
 
 PAGE, MARK = Path(__file__).parents[1] / "docs/families.md", "<!-- python -m benchmarks families -->"
+THEIR_CODE = {"model.implementation": "transformers"}
 BOUNDS = {"fp32": 1e-3, "fp64": 1e-5}
 LAYOUTS = {
     "fp32": {"parallel.expert": 2},
@@ -78,12 +79,14 @@ def run(options: Options) -> Result:
 def prove(family: str, folder: Path, workers: Any) -> Row:
     """Raises if anything differs from the unmodified model."""
     transformers.logging.disable_progress_bar()
-    try:
-        source = publish(folder / "source", family)
-        keys = {"model.init_from": str(source), "model.implementation": "transformers", "model.seq_len": 16}
-        derive_keys(keys)
+    (folder / "full").mkdir(parents=True)
+    (folder / "full/config.json").write_text(json.dumps(default_config(family)))
+    try:  # at its full size
+        derive_keys({"model.init_from": str(folder / "full"), "data.tokenizer": "bytes"} | THEIR_CODE)
     except ConfigError as error:
-        return {"family": family, "refused": str(error).rpartition("transformers. ")[2]}
+        return {"family": family, "refused": str(error).split(". ", 1)[1]}
+    source = publish(folder / "source", family)
+    keys = {"model.init_from": str(source), "model.seq_len": 16} | THEIR_CODE
     published, code = describe(Source(str(source))), type(unmodified(source).get_decoder()).__module__.split(".")[-2]
     row: Row = {"family": family, "code": code, "tuned": published.is_tuned, "bias": published.has_bias}
     row["packs"] = published.isolates

@@ -65,10 +65,13 @@ def _has_experts(config_class: type) -> bool:
     return "@use_experts_implementation" in code or (".top_k" in code and "num_experts" in code)
 
 
-def tiny_config(family: str, **settings: Any) -> dict[str, Any]:
+def default_config(family: str, **settings: Any) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(family, **SETTINGS.get(family, {}) | settings)
-    written = json.loads(config.to_json_string(use_diff=False))
-    small = shrink_config(written, top_k=2)
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def tiny_config(family: str, **settings: Any) -> dict[str, Any]:
+    small = shrink_config(default_config(family, **settings))
     for name, tower in small.items():
         if name.endswith("_config") and name != "text_config" and isinstance(tower, dict) and "text_config" in small:
             _shrink_tower(tower)
@@ -83,10 +86,10 @@ def publish(folder: Path, family: str, dtype: torch.dtype = torch.float32, **set
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(config).from_config(config, dtype=torch.float32)
-        for name, tensor in model.state_dict().items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
             if name.endswith("tid2eid"):
                 tensor.copy_(torch.rand(len(tensor), 8).topk(tensor.shape[1]).indices)
-            elif tensor.is_floating_point():
+            elif isinstance(tensor, torch.nn.Parameter) or "bias" in name:
                 tensor.add_(0.05 * torch.randn_like(tensor))
     model.to(dtype).save_pretrained(folder)
     return folder
@@ -103,13 +106,16 @@ def unmodified(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
-    return model.eval()
+    return model.to(dtype).eval()  # it keeps some weights in fp32
 
 
 def _shrink_tower(tower: dict[str, Any]) -> None:
     """It only has to be built and saved."""
+    layers = tower.get("num_hidden_layers")
     for name, value in tower.items():
-        if isinstance(value, dict):
+        if name == "per_layer_config":
+            tower[name] = {}
+        elif isinstance(value, dict):
             _shrink_tower(value)
         elif type(value) is int and name.endswith(("depth", "layers")):
             tower[name] = min(value, 1)
@@ -117,5 +123,5 @@ def _shrink_tower(tower: dict[str, Any]) -> None:
             tower[name] = min(value, 2)
         elif type(value) is int and value > 64 and "token" not in name:
             tower[name] = 32
-        elif isinstance(value, list) and name.endswith("types"):
+        elif isinstance(value, list) and (name.endswith("types") or len(value) == layers):
             tower[name] = value[:1]

@@ -39,7 +39,12 @@ def fit(source: str, text: str, folder: str, steps: int = 20, lr: float = 5e-5) 
         folder, max_steps=steps, learning_rate=lr, logging_steps=1, save_strategy="no", report_to="none"
     )
     trainer = BalancingTrainer(
-        model, arguments, train_dataset=rows, processing_class=tokenizer, callbacks=[Rebalancing()]
+        model,
+        arguments,
+        transformers.default_data_collator,
+        train_dataset=rows,
+        processing_class=tokenizer,
+        callbacks=[Rebalancing()],
     )
     trainer.train()
     trainer.save_model()

@@ -15,7 +15,7 @@ from raymoe.config import ConfigError, MoEConfig
 from raymoe.hf.decoder_family import balance_scale
 from raymoe.hf.experts import AdaptedExperts, adapt_experts
 from raymoe.hf.routing import AdaptedLayer, Call, Rows, scale_inputs
-from raymoe.hf.skeleton import find_blocks, find_decoder, find_experts, setting
+from raymoe.hf.skeleton import find_blocks, find_decoder, find_experts, find_head, setting
 from raymoe.model.interface import ModelOutput, moe_layers
 from raymoe.ops.linear import Linear
 from raymoe.torch_private import pytree
@@ -27,7 +27,7 @@ def adapt(model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: b
         raise ConfigError(f"{type(model).__name__} has no routed experts that are kept as stacks.")
     if any(isinstance(experts, AdaptedExperts) for experts in found.values()):
         raise ConfigError("This model is parallelized already.")
-    if not isinstance(model.get_output_embeddings(), nn.Linear) or setting(model.config, "is_encoder_decoder"):
+    if not isinstance(find_head(model), nn.Linear) or setting(model.config, "is_encoder_decoder"):
         raise ConfigError(f"{type(model).__name__} is no causal language model with a linear head.")
     blocks, call = list(find_blocks(model).values()), Call()
     for name, module in found.items():
@@ -107,6 +107,7 @@ class _LanguageModel:
     def __init__(self, model: Any, call: Call, precise: bool) -> None:
         self._model, self._call, self._decoder = model, call, find_decoder(model)
         self._wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = promoting if precise else _unchanged
+        self._projection = find_head(model)
         self._head: _Head | None = None
 
     def predict(self, inputs: Tensor, padding: Tensor | None = None, documents: Tensor | None = None) -> ModelOutput:
@@ -122,7 +123,7 @@ class _LanguageModel:
             seen["hidden"] = arguments[0]
             return arguments[0][:1, :1].detach()
 
-        self._call.padding, projection = padding, self._model.get_output_embeddings()
+        self._call.padding, projection = padding, self._projection
         try:
             with (
                 self._decoder.register_forward_hook(lambda *call: seen.update(kind=type(call[2]))),
@@ -139,7 +140,7 @@ class _LanguageModel:
 
     def _after_head(self, kind: type, products: Tensor) -> Tensor:
         """What the model's own forward makes of its head's [1, T, vocab] products, such as a scale or a soft cap."""
-        model, projection = self._model, self._model.get_output_embeddings()
+        model, projection = self._model, self._projection
         ids, nothing = products.new_zeros(1, 1, dtype=torch.int64), products.new_zeros(1, 1, projection.in_features)
         with _returning(self._decoder, kind(last_hidden_state=nothing)), _returning(projection, products):
             return type(model).forward(model, input_ids=ids, use_cache=False, output_router_logits=False).logits

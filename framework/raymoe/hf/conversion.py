@@ -91,10 +91,10 @@ class Conversion:
             return {unit.sources[0][1]: tensors[unit.target]}
         reverse, first = unit.converter.reverse_transform(), None
         for name in sorted(tensors, key=dot_natural_key):
-            renamed, pattern = apply_converters(name, [reverse])
+            renamed, pattern = _matched(name, reverse)
             reverse.add_tensor(first := first or renamed, name, pattern, tensors[name])
         results = _converted(reverse, first or "", self.model)
-        made = [(apply_converters(name, [unit.converter])[1], name) for name in sorted(results, key=dot_natural_key)]
+        made = [(_matched(name, unit.converter)[1], name) for name in sorted(results, key=dot_natural_key)]
         by_pattern = _by_pattern(made)
         return {
             stored: results[name]
@@ -167,6 +167,12 @@ def usual_listing(model: Any, dtype: str) -> Listing:
     state = whole_state(model)
     tensors = as_published(model, {name: state[name] for name in first_names(state).values()})
     return {name: (dtype if each.is_floating_point() else "I64", list(each.shape)) for name, each in tensors.items()}
+
+
+def _matched(name: str, converter: Any) -> tuple[str, str]:
+    """The new name and the pattern. A submodel's converter may have been taken for the whole model's equal one."""
+    renamed, pattern = apply_converters(name, [converter])
+    return renamed, pattern or converter.source_patterns[0]
 
 
 def _by_pattern(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

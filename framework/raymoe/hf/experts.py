@@ -89,7 +89,7 @@ def adapt_experts(module: Any, name: str, kernel: str) -> AdaptedExperts:
     shapes = [each.shape for each in module.parameters()]
     flat = len(shapes) == 3 and len(set(shapes)) == 1 and len(shapes[0]) == 2
     if not (flat or hasattr(module, "down_proj")) or any(not each.is_floating_point() for each in module.parameters()):
-        raise ConfigError(f"{name} does not keep its experts as stacks of floats. Load quantised ones dequantised.")
+        raise ConfigError(f"{name} does not keep its experts as stacks of gate, up and down matrices, in floats.")
     count = module.num_experts if flat else len(module.down_proj)
     if not flat and any(shape[:1] != (count,) for shape in shapes):
         raise ConfigError(f"{name} has a parameter that its experts share, so they cannot be split.")

@@ -19,7 +19,7 @@ from raymoe.hf.initialize import materialize
 from raymoe.hf.published import Published
 from raymoe.hf.shards import Shards, check_quantization
 from raymoe.hf.shrink import shrink_config
-from raymoe.hf.skeleton import find_blocks, find_experts, quietly, read_config, setting, skeleton
+from raymoe.hf.skeleton import find_blocks, find_experts, find_head, quietly, read_config, setting, skeleton
 from raymoe.hf.source import Source
 from raymoe.model.interface import moe_layers
 
@@ -49,6 +49,8 @@ def describe(written: dict[str, Any]) -> dict[str, Any]:
         found |= _adapted(model, written, found["keys"])
     except ConfigError as error:
         found["obstacles"]["transformers"] = str(error)
+        if not found["dense"]:  # what is wrong with a MoE's config is so for our decoder too
+            found["obstacles"].setdefault("raymoe", str(error))
     return dataclasses.asdict(Published(**found))
 
 
@@ -61,7 +63,7 @@ def _adapted(model: Any, written: dict[str, Any], keys: dict[str, Any]) -> dict[
         "model.layers": len(blocks),
         "model.width": width,
         "model.vocab": vocab,
-        "model.tie_embeddings": model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        "model.tie_embeddings": find_head(model).weight is model.get_input_embeddings().weight,
         "model.dense_layers": sum(not moe_layers(block) for block in blocks.values()),
         "model.moe.experts": max(layer.router.config.experts for layer in layers),
         "model.moe.hidden": first.experts.hidden,

@@ -36,7 +36,7 @@ def _sizes(experts: int, top_k: int, vocab: int, head: int) -> dict[str, int]:
         r"zero_expert_num": 4,
         r"n_groups?|num_expert_group|o_groups|mamba_n_groups": 2,
         r"topk_group": 1,
-        r".*(key_value|kv|num_key)_(n_)?heads": 2,
+        r".*(key_value|kv|num_key|index_num)_(n_)?heads": 2,
         r".*heads(_per_layer)?": HEADS,
         r"qk_(rope|nope)_head_dim|rotary_dim|.*state(_size)?|d_rel": head // 2,
         r"mamba_d_head": 2 * WIDTH // HEADS,

@@ -58,7 +58,7 @@ def skeleton(written: dict[str, Any], **options: Any) -> Any:
         model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False, **options)
     if multimodal and find_experts(model):
         embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-        kept = {model.get_submodule(embedding.rpartition(".")[0]), model.get_output_embeddings()}
+        kept = {model.get_submodule(embedding.rpartition(".")[0]), find_head(model)}
         whole = [each for _, each in model.named_parameters(remove_duplicate=False)]
         _drop_towers(model, kept)
         left = [each for _, each in model.named_parameters(remove_duplicate=False)]
@@ -91,6 +91,12 @@ def find_decoder(model: nn.Module) -> nn.Module:
     return model.get_submodule(".".join(path))
 
 
+def find_head(model: nn.Module) -> Any:
+    """A multimodal model may leave it to the language model within it. None if there is none."""
+    models = (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel))
+    return next(filter(None, (each.get_output_embeddings() for each in models)), None)
+
+
 def setting(config: Any, name: str) -> Any:
     """None if it is absent, or differs from layer to layer."""
     with contextlib.suppress(Exception):  # the latter has an error of its own
@@ -100,10 +106,10 @@ def setting(config: Any, name: str) -> Any:
 def _drop_towers(module: Any, kept: set[nn.Module]) -> None:
     vars(module)["_is_hf_initialized"] = True  # or the family's rules would look for what is gone
     for name, child in list(module.named_children()):
-        if kept.isdisjoint(child.modules()):
-            setattr(module, name, None)
-        elif child not in kept:
+        if child not in kept and not kept.isdisjoint(child.modules()):
             _drop_towers(child, kept)
+        elif child not in kept and child.state_dict():
+            setattr(module, name, None)
     for name, _ in list(module.named_parameters(recurse=False)):
         setattr(module, name, None)
 

@@ -74,7 +74,7 @@ def favourites(counts: np.ndarray, top_k: int, limit: int) -> list[list[Favourit
     Raw counts would give every expert the commonest tokens, and raw shares those seen once. So the rank is the lower
     end of Wilson's interval for the share of a token's occurrences that chose the expert.
     """
-    occurred = counts.sum(1) // top_k
+    occurred = np.maximum(counts.sum(1) // top_k, counts.max(1))  # some routes may have been to no expert
     n = np.maximum(occurred, 1)
     result = []
     for chose in counts.T:
