@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from benchmarks.result import Result, Row, Target
-from benchmarks.team import Team
+from benchmarks.team import PROCESSES, Team
 from benchmarks.timing import CPU
 from benchmarks.tiny_families import default_config, families, publish, unmodified
 from benchmarks.workloads import Keys, Options
@@ -51,6 +51,7 @@ _layout = functools.cache(Layout)
 
 def run(options: Options) -> Result:
     rows = []
+    PROCESSES.set_forkserver_preload([__name__, "raymoe.hf.inspection", "raymoe.hf.load", "torch.distributed.fsdp"])
     for family in ["gpt_oss", "jetmoe"] if options.quick else families():
         with Team(2) as team:
             try:

@@ -28,8 +28,8 @@ from raymoe.model.initialize import materialize
 def transformers_step(keys: Keys, setting: str) -> Callable[[], Stepped]:
     """Under DDP on several workers. `train.compile` compiles attention and the norms."""
     config, corpus = load(keys)
-    model, batches, workers = _qwen(config, setting), _batches(config, corpus), config.cluster.workers
-    optimizer = _adamw(model.parameters(), config.optim)
+    model, batches, workers = qwen(config, setting), batches_of(config, corpus), config.cluster.workers
+    optimizer = adamw(model.parameters(), config.optim)
     if config.train.compile:
         for layer in model.model.layers:
             for part in (layer.input_layernorm, layer.self_attn, layer.post_attention_layernorm):
@@ -38,7 +38,7 @@ def transformers_step(keys: Keys, setting: str) -> Callable[[], Stepped]:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step() -> Stepped:
-        loss, balance_loss = _qwen_losses(model, *next(batches), config)
+        loss, balance_loss = qwen_losses(model, *next(batches), config)
         (loss + balance_loss).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip or math.inf, foreach=True)
         optimizer.step()
@@ -52,7 +52,7 @@ def deepspeed_moe_step(keys: Keys) -> Callable[[], Stepped]:
     """DeepSpeed's `MoE` layer, which pads each expert to the capacity, or when dropless to the largest load."""
     config, corpus = load(keys)
     _import_deepspeed()
-    model, batches = _qwen(config, "eager"), _batches(config, corpus)
+    model, batches = qwen(config, "eager"), batches_of(config, corpus)
     for layer in model.model.layers:
         layer.mlp = _DeepSpeedMoE(layer.mlp, config)
     moes, engine = [layer.mlp for layer in model.model.layers], _Engine(model, config)
@@ -71,8 +71,8 @@ def deepspeed_autoep_step(keys: Keys) -> Callable[[], Stepped]:
     config, corpus = load(keys)
     parallel = {"enabled": True, "autoep_size": config.cluster.workers, "preset_model": "qwen3_moe"}
     parallel["gate_up_impl"] = "fused"  # faster than separate matmuls, or a loop over the experts
-    engine, batches = _Engine(_qwen(config, "eager"), config, expert_parallel=parallel), _batches(config, corpus)
-    return lambda: engine.update(*_qwen_losses(engine.model, *next(batches), config))
+    engine, batches = _Engine(qwen(config, "eager"), config, expert_parallel=parallel), batches_of(config, corpus)
+    return lambda: engine.update(*qwen_losses(engine.model, *next(batches), config))
 
 
 class _Engine:
@@ -80,7 +80,7 @@ class _Engine:
         self.config, self.deepspeed = config, _import_deepspeed()
         self.model, *_ = self.deepspeed.initialize(
             model=model,
-            optimizer=partial(_adamw, optim=config.optim),
+            optimizer=partial(adamw, optim=config.optim),
             config={"train_micro_batch_size_per_gpu": config.micro_batch, "gradient_clipping": 0.0, **settings},
         )
 
@@ -146,7 +146,7 @@ class _DeepSpeedMoE(nn.Module):
         return float((self.load - capacity).clamp(min=0).sum() / self.load.sum())
 
 
-def _qwen(config: Config, setting: str) -> Any:
+def qwen(config: Config, setting: str) -> Any:
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
     model = config.model
@@ -175,7 +175,7 @@ def _qwen(config: Config, setting: str) -> Any:
     return theirs.train()
 
 
-def _qwen_losses(model: nn.Module, inputs: Tensor, targets: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+def qwen_losses(model: nn.Module, inputs: Tensor, targets: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     output, moe = model(inputs, output_router_logits=True), config.model.moe
     # Its balancing loss is one mean over all layers, and counts each of a token's routes as a whole token.
     weight = moe.balance_weight * config.model.layers / moe.top_k
@@ -209,7 +209,7 @@ def _qwen_weights(ours: Any) -> dict[str, Tensor]:
     return weights
 
 
-def _adamw(parameters: Iterable[Tensor], optim: OptimConfig) -> torch.optim.AdamW:
+def adamw(parameters: Iterable[Tensor], optim: OptimConfig) -> torch.optim.AdamW:
     parameters = list(parameters)
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": optim.weight_decay},
@@ -218,10 +218,11 @@ def _adamw(parameters: Iterable[Tensor], optim: OptimConfig) -> torch.optim.Adam
     return torch.optim.AdamW(groups, optim.lr, (optim.beta1, optim.beta2), optim.eps, fused=True)
 
 
-def _batches(config: Config, corpus: Corpus) -> Iterator[tuple[Tensor, Tensor]]:
-    """This worker's [B, L] inputs and [B * L] targets."""
+def batches_of(config: Config, corpus: Corpus, whole: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+    """This worker's [B, L] inputs and [B * L] targets, or the `whole` global batch's."""
     rows = make_sampler(config, corpus, "train")
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    for start in count(rank * config.micro_batch, config.train.global_batch):
-        batch = rows.take(training_order(len(rows), config.seed, start, config.micro_batch))
+    rank = dist.get_rank() if dist.is_initialized() and not whole else 0
+    size = config.train.global_batch if whole else config.micro_batch
+    for start in count(rank * size, config.train.global_batch):
+        batch = rows.take(training_order(len(rows), config.seed, start, size))
         yield torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets).flatten()

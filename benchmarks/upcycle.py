@@ -52,7 +52,7 @@ def run(options: Options) -> Result:
         rounding = _gap(_published(source, attn_implementation="eager")(prompt).logits, logits)
 
     _launch("train", "optim=finetune", *_arguments(keys | {"run.dir": run_dir, "data.path": text or "null"}))
-    _launch("export", f"run.dir={run_dir}", f"to={exported}")
+    _launch("export", f"run.dir={run_dir}", f"to={exported}", "precision=fp32")
 
     trained, moe = load_model(str(run_dir), device=CPU), _published(exported)
     rows = trained.held_out(trained.saved.corpus())
