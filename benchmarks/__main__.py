@@ -24,6 +24,7 @@ DEFAULT = (
     "saving",
     "tokenizing",
     "chaos",
+    "their_code",
     "families",
 )
 ON_TEXT = ("learning", "quality", "upcycle", "published")  # these need --data

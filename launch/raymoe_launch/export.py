@@ -72,7 +72,7 @@ def main(arguments: Sequence[str]) -> None:
         tokenizer = tokenizer and saved.as_published(tokenizer)
         settings, generation = exported_settings(source, _ids(tokenizer) if tokenizer else None)
         if source and model.implementation == "transformers":
-            config = as_exported(source.config(), settings)
+            config = as_exported(source.config(), settings) | {"model_type": describe(source).family}
             for name in PROCESSORS & source.record["files"].keys():
                 write_json(folder / name, source.record["files"][name])
             if "vision_config" in config and not model.pretrained:

@@ -191,8 +191,8 @@ def test_gpt_oss_runs_on_the_c_kernel(tiny, keyed, tmp_path, monkeypatch):
 
 def test_frozen_weights_stay_have_no_moments_and_can_thaw_in_a_fork(tiny, keyed):
     source = tiny("granitemoe")
-    run(config := keyed(source, {"train.freeze": ["*.experts.*", "*embed*"], "train.steps": 2}))
-    saved, before = saved_tensors(config.run.dir, 2), dict(unmodified(source).named_parameters())
+    run(config := keyed(source, {"train.freeze": ["*.experts.*", "*embed*"], "train.steps": 2, "checkpoint.every": 1}))
+    saved, before = saved_tensors(config.run.dir, 1), dict(unmodified(source).named_parameters())
     for name, weight in before.items():
         frozen = ".experts." in name or "embed" in name
         assert (torch.equal(saved[f"model.{name}"], weight), f"adam1.{name}" not in saved) == (frozen, frozen)
@@ -238,7 +238,7 @@ def test_packing_that_is_asked_for_is_not_dropped_in_silence(tiny):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("gpt_oss", {"model_type": "unheard_of", "auto_map": {"AutoConfig": "evil.Config"}}, "is never run"),
+        ("gpt_oss", {"model_type": "unheard_of", "architectures": ["Own"], "auto_map": {"AutoConfig": "evil.Config"}}, "is never run"),
         ("gpt_oss", {"quantization_config": {"quant_method": "gptq"}}, "only fp8 and mxfp4"),
         ("gpt_oss", {"is_causal": False}, "sees later tokens"),
         ("gpt_oss", {"num_local_experts": 10**9}, "at most 65,536"),
@@ -258,8 +258,10 @@ def test_code_that_comes_with_a_model_never_runs_and_is_not_named_by_the_export(
     edit(
         source / "config.json", auto_map=named, attn_implementation="someone/kernel", _attn_implementation="some/kernel"
     )
+    edit(source / "config.json", model_type="kimi_k2")  # its `architectures` still name a class of transformers
     run(config := keyed(source, {"train.steps": 1}))
     exported(capsys, config)
+    assert unmodified(tmp_path / "out").config.model_type == "deepseek_v3"
     assert not (tmp_path / "ran").exists() and "auto_map" not in (tmp_path / "out/config.json").read_text()
 
 

@@ -101,8 +101,6 @@ def assign(values: dict[str, Any], name: str, value: Any, keys: Keys) -> None:
 
 def typed(name: str, value: Any, keys: Keys) -> Any:
     """The value as its key's type, where nothing is lost: 1e3 steps are 1000, None is null, and BF16 is bf16."""
-    if name == "train.freeze" and type(value) is str and value != "None":
-        return [value]
     if name not in keys or type(value) not in (str, int, float, bool):
         return value
     field, word = keys[name], str(value).lower()

@@ -72,6 +72,10 @@ class TrainConfig(Section):
         role=Role.FREE,
     )
 
+    def __post_init__(self) -> None:
+        self.freeze = [self.freeze] if isinstance(self.freeze, str) else self.freeze  # one glob needs no brackets
+        super().__post_init__()
+
     def check_together(self) -> None:
         if odd := [each for each in self.freeze or () if not isinstance(each, str)]:
             raise ConfigError(f"train.freeze must be a list of globs, and {odd[0]!r} is none. Put each in quotes.")

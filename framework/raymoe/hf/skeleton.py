@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.auto import modeling_auto
 
 from raymoe.config import ConfigError
 from raymoe.hf.source import CONFIG
@@ -36,13 +37,16 @@ def quietly() -> Iterator[None]:
 
 def read_config(written: dict[str, Any]) -> Any:
     family = written.get("model_type")
+    if isinstance(family, str) and family not in transformers.CONFIG_MAPPING:  # as Kimi K2, which is a DeepSeek-V3
+        classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
+        family = next((each for each, name in classes if written.get("architectures") == [name]), family)
     if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
         raise ConfigError(
             f"Its config.json has model_type={json.dumps(family)[:200]}, which transformers {transformers.__version__}"
             " does not have. A newer one may. Code that comes with a model is never run."
         )
     with _blaming_the_config(), tempfile.TemporaryDirectory() as folder:
-        Path(folder, CONFIG).write_text(json.dumps(_cleaned(written)))
+        Path(folder, CONFIG).write_text(json.dumps(_cleaned(written) | {"model_type": family}))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 

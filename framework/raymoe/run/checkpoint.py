@@ -42,6 +42,7 @@ class Saveable(Protocol):
     config: Config
     device: torch.device
     progress: Progress
+    constant: set[str]  # the names of the tensors that no step changes
 
     def tensors(self) -> dict[str, Tensor]: ...
 
@@ -155,7 +156,7 @@ class Checkpoints:
         if final or not config.checkpoint.background:
             self._write(plan, parts, label, progress, surplus)
         else:
-            self._snapshot.take(parts)
+            self._snapshot.take(parts, [name in self._trainer.constant for name in plan.names])
             self._saving = in_background(lambda: self._write(plan, self._snapshot, label, progress, surplus))
         return self._store.folder(step)
 

@@ -102,12 +102,19 @@ class Snapshot:
         self._arrival = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
         self._copies: list[Tensor] = []
 
-    def take(self, tensors: list[Tensor]) -> None:
-        """From a GPU, this only queues the copies: on the training's stream, so ahead of the next update."""
+    def take(self, tensors: list[Tensor], constant: list[bool]) -> None:
+        """From a GPU, this only queues the copies: on the training's stream, so ahead of the next update.
+
+        A tensor that is `constant` needs none.
+        """
         pinned = self._arrival is not None
-        self._copies = self._copies or [torch.empty(t.shape, dtype=t.dtype, pin_memory=pinned) for t in tensors]
-        for copy, tensor in zip(self._copies, tensors, strict=True):
-            copy.copy_(tensor, non_blocking=True)
+        self._copies = self._copies or [
+            each if stays else torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned)
+            for each, stays in zip(tensors, constant, strict=True)
+        ]
+        for copy, tensor, stays in zip(self._copies, tensors, constant, strict=True):
+            if not stays:
+                copy.copy_(tensor, non_blocking=True)
         if self._arrival is not None:
             self._arrival.record()
 

@@ -54,6 +54,9 @@ class Trainer:
         for layer in self._layers:
             layer.experts.meter = self.meter
         self._may_draw = config.model.is_random or not config.model.is_decoder or bool(config.targets())
+        frozen = {name: each for name, each in self.model.named_parameters() if not each.requires_grad}
+        # Not the vectors, of which one may be a routing bias.
+        self.constant = {f"model.{name}" for name, each in frozen.items() if sum(size > 1 for size in each.shape) > 1}
         model_tensors(self.model)  # refuses now what a save would not hold
 
     def step(self) -> StepResult:
