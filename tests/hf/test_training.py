@@ -238,7 +238,11 @@ def test_packing_that_is_asked_for_is_not_dropped_in_silence(tiny):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("gpt_oss", {"model_type": "unheard_of", "architectures": ["Own"], "auto_map": {"AutoConfig": "evil.Config"}}, "is never run"),
+        (
+            "gpt_oss",
+            {"model_type": "unheard_of", "architectures": ["Own"], "auto_map": {"AutoConfig": "evil.Config"}},
+            "is never run",
+        ),
         ("gpt_oss", {"quantization_config": {"quant_method": "gptq"}}, "only fp8 and mxfp4"),
         ("gpt_oss", {"is_causal": False}, "sees later tokens"),
         ("gpt_oss", {"num_local_experts": 10**9}, "at most 65,536"),

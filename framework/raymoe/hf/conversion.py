@@ -55,7 +55,9 @@ class Conversion:
             if target not in self.state and name in self.state:
                 target, pattern = name, None
             if target in self.state:
-                units.setdefault(target, Unit(target, by_pattern.get(pattern))).sources.append((pattern or "", name))
+                units.setdefault(target, Unit(target, by_pattern.get(pattern or ""))).sources.append(
+                    (pattern or "", name)
+                )
             elif not name.endswith(_COMPUTED):
                 self._unplaced[name] = target
         self.units, self.left_over = list(units.values()), list(self._unplaced)

@@ -96,7 +96,7 @@ def adapt_experts(module: Any, name: str, kernel: str) -> AdaptedExperts:
     flags = {"has_gate": True, "has_bias": False, "has_post_expert_norm": False, "is_concatenated": True}
     for flag, value in (flags | {"is_transposed": not flat}).items():  # for the two forms that set none
         vars(module).setdefault(flag, value)
-    module.__class__ = _adapted_class(type(module))
+    module.__class__ = _adapted_class(module.__class__)
     module.hold(count, kernel)
     module.clamp, module.is_tuned = _fit_gate(module)
     if kernel not in ("auto", "looped") and not module.is_tuned:

@@ -27,7 +27,7 @@ def is_routing_bias(name: str) -> bool:
 class Rows(NamedTuple):
     """What the experts are not told: how their tokens lie in the batch."""
 
-    count: int = 1
+    sequences: int = 1
     padding: Tensor | None = None  # [B, L]
 
 

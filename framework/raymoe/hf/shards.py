@@ -39,7 +39,9 @@ class Shards:
     def __init__(self, source: Source, config: dict[str, Any] | None = None) -> None:
         self.source, self._quantization = source, check_quantization(config or source.config())
         self._files = self._find_files()
-        self._stored = {name: (name,) for name in self._files}  # by name: the tensor, and then any scales
+        self._stored: dict[str, tuple[str, ...]] = {
+            name: (name,) for name in self._files
+        }  # by name: the tensor, and then any scales
         if self._quantization:
             self._stored = dict(self._with_scales())
 

@@ -201,7 +201,11 @@ def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
         )
     whole = {each for experts in stacks if layout.replicas == 1 for each in experts.parameters()}
     # FSDP takes no scalars, and a frozen vector may be a routing bias, which each worker moves.
-    small = (each for each in unit.parameters() if not hasattr(each, "to_local") and sum(size > 1 for size in each.shape) <= 1)
+    small = (
+        each
+        for each in unit.parameters()
+        if not hasattr(each, "to_local") and sum(size > 1 for size in each.shape) <= 1
+    )
     whole |= {each for each in small if not (each.dim() and each.requires_grad)}
     world = DeviceMesh.from_group(layout.world_group, layout.mesh.device_type)
     fully_shard(unit, mesh=world, ignored_params=whole, **options)
