@@ -94,6 +94,12 @@ class DataConfig(Section):
     special_tokens: bool = key(
         False, "Text that spells a special token, as a chat template does, becomes that token. `false` keeps it text."
     )
+    new_tokens: list[Any] | None = key(
+        None,
+        "Special tokens to add to the tokenizer, as in `['<think>', '</think>']`. They match in any text, and"
+        " `model.vocab` grows to hold them.",
+        role=Role.WEIGHTS,
+    )
     documents: str = auto_key(
         AUTO,
         "What a document is in plain text. `auto` is `file`, or `paragraph` where rows need documents and the tokenizer"
@@ -112,6 +118,10 @@ class DataConfig(Section):
         " `split` goes on in further rows, which do not see the prompt.",
         choices=(AUTO, "cut", "drop", "split"),
     )
+
+    def __post_init__(self) -> None:
+        self.new_tokens = _listed(self.new_tokens)
+        super().__post_init__()
 
     @property
     def needs_documents(self) -> bool:
@@ -175,6 +185,11 @@ class DataConfig(Section):
 
     def check_together(self) -> None:
         check_location("data.cache", self.cache)
+        for token in self.new_tokens or ():
+            if not (isinstance(token, str) and token.strip() and token.isprintable()):
+                raise ConfigError(f"data.new_tokens has {token!r}, but must be a list of texts. Put each in quotes.")
+        if self.new_tokens and self.lacks_tokenizer:
+            raise ConfigError("data.new_tokens has no tokenizer to add to, as the data holds ids. Set data.tokenizer.")
         if len(given := [name for name in ("path", "dataset", "sources") if getattr(self, name) is not None]) > 1:
             raise ConfigError(
                 f"data.{given[0]} and data.{given[1]} are both set. Make the {given[0]} an entry of data.sources."
@@ -206,6 +221,11 @@ def is_pretokenised(values: Mapping[str, Any]) -> bool:
     entries = [entry for entry in sources if isinstance(entry, dict)] if isinstance(sources, list) else []
     named = any(values.get(f"data.{name}") for name in ("bin_dtype", "dataset", "validation_dataset"))
     return named or any(entry.get("bin_dtype") or entry.get("dataset") for entry in entries)
+
+
+def _listed(value: Any) -> Any:
+    """One entry needs no brackets."""
+    return [value] if isinstance(value, str) else None if value == [] else value
 
 
 def _absolute(path: str | None) -> str | None:

@@ -82,7 +82,7 @@ def prepare_corpus(
             )
             if corpus := _as_stored(stored, config, cache, fetch, check, cause):
                 return corpus
-        tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens)
+        tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens, config.new_tokens)
         builder = _Builder(config, cache, vocab, tokenize or tokenize_here, fetch, tokenizer)
         elder = Parent(*parent, cache) if parent and not stored else None
         if elder and (
@@ -258,6 +258,7 @@ class _Builder:
     def origin(self, listed: Listed) -> str:
         fields = () if listed.kind == TEXT else listed.source.fields
         reading: list[object] = [fields, self.tokenizer.digest, self.tokenizer.matches_specials]
+        reading += self.tokenizer.new_tokens
         if listed.kind == BIN:
             reading = [listed.bin_dtype, self._eos(listed)]
         return digest_of([*(each.digest for each in self.contents(listed)), *reading])[:32]

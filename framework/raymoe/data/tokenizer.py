@@ -38,6 +38,7 @@ class Tokenizer(abc.ABC):
     matches_specials = False  # otherwise, text that spells a special token stays text
     added: tuple[str, ...] = ()  # the spellings of the tokens that are matched whole
     longest_added = 0  # in characters
+    new_tokens: tuple[str, ...] = ()  # the user's own, which match whatever `matches_specials` says
 
     def encode(self, text: str) -> list[int]:
         """The ids of a document that starts with `text`, as in training: with any BOS, and no EOS."""
@@ -111,8 +112,9 @@ class HubTokenizer(Tokenizer):
     Even the plainest loader of `transformers` adds the tokens that its settings name, and edits the pipeline.
     """
 
-    def __init__(self, name: str, files: dict[str, str], matches_specials: bool) -> None:
+    def __init__(self, name: str, files: dict[str, str], matches_specials: bool, new_tokens: Iterable[str]) -> None:
         self._name, self._given, self.matches_specials = name, files, matches_specials
+        self.new_tokens = tuple(new_tokens)
         try:
             self._load(*(json.loads(files.get(file, "{}")) for file in (SETTINGS, SPECIALS, MODEL)))
         except Exception as error:  # `tokenizers` raises nothing narrower
@@ -120,7 +122,7 @@ class HubTokenizer(Tokenizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The backend's own pickle forgets `encode_special_tokens`.
-        return HubTokenizer, (self._name, self._given, self.matches_specials)
+        return HubTokenizer, (self._name, self._given, self.matches_specials, self.new_tokens)
 
     def _load(self, settings: dict[str, Any], specials: dict[str, Any], model: dict[str, Any]) -> None:
         import tokenizers
@@ -134,7 +136,9 @@ class HubTokenizer(Tokenizer):
             if backend.token_to_id(added["content"]) is None:  # some publishers list a token only here
                 flags = {flag: added[flag] for flag in FLAGS if flag in added}
                 backend.add_tokens([tokenizers.AddedToken(added["content"], **flags)])
-        self._encoder = backend if self.matches_specials else _blind_to_specials(backend)
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([token for token in self.new_tokens if token not in known])
+        self._encoder = backend if self.matches_specials else _blind_to_specials(backend, self.new_tokens)
         self.vocab = max(backend.get_vocab().values()) + 1
         self.added = tuple(token.content for token in backend.get_added_tokens_decoder().values())
         self.longest_added = max(map(len, self.added), default=0)
@@ -177,7 +181,8 @@ class HubTokenizer(Tokenizer):
 
     def special_in(self, text: str) -> str | None:
         added = self._backend.get_added_tokens_decoder().values()
-        return next((token.content for token in added if token.special and token.content in text), None)
+        specials = (token.content for token in added if token.special and token.content not in self.new_tokens)
+        return next((special for special in specials if special in text), None)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
@@ -196,13 +201,15 @@ class HubTokenizer(Tokenizer):
         return files | {SETTINGS: json.dumps(settings, indent=2) + "\n"}
 
 
-def load_tokenizer(name: str | None, matches_specials: bool = False) -> Tokenizer:
+def load_tokenizer(
+    name: str | None, matches_specials: bool = False, new_tokens: Sequence[str] | None = None
+) -> Tokenizer:
     """`None` and `bytes` give one id for each byte. Any other name is a folder or a Hugging Face id."""
-    if name is None or name == "bytes":
-        return ByteTokenizer()
-    files = _read_files(name)
-    is_bytes = files[TOKENIZER] == ByteTokenizer().files()[TOKENIZER]
-    return ByteTokenizer() if is_bytes else HubTokenizer(name, files, matches_specials)
+    plain = ByteTokenizer()
+    files = plain.files() if name is None or name == "bytes" else _read_files(name)
+    if files[TOKENIZER] == plain.files()[TOKENIZER] and not new_tokens:
+        return plain
+    return HubTokenizer(name or "bytes", files, matches_specials, new_tokens or ())
 
 
 def _read_files(name: str) -> dict[str, str]:
@@ -267,12 +274,14 @@ def _plain(value: Any) -> Any:
     return value["content"] if isinstance(value, dict) and "content" in value else value
 
 
-def _blind_to_specials(backend: Any) -> Any:
+def _blind_to_specials(backend: Any, but_for: tuple[str, ...]) -> Any:
     """A tokenizer to which the spelling of a special token is ordinary text."""
-    if type(backend.model).__name__ == "Unigram":  # its model would find them among its own pieces
+    is_unigram = type(backend.model).__name__ == "Unigram"  # its model would find them among its own pieces
+    if is_unigram or but_for:
         pipeline = json.loads(backend.to_str())
         for added in pipeline["added_tokens"]:
-            if added["special"] and added["id"] < len(pipeline["model"]["vocab"]):
+            added["special"] &= added["content"] not in but_for
+            if is_unigram and added["special"] and added["id"] < len(pipeline["model"]["vocab"]):
                 added["content"] = pipeline["model"]["vocab"][added["id"]][0] = f"\uffff{added['id']}\uffff"
         backend = type(backend).from_str(json.dumps(pipeline))
     backend.encode_special_tokens = True

@@ -36,7 +36,7 @@ def other_path(saved: SavedRun, changes: Mapping[str, Any]) -> str | None:
 
 def other_text(saved: SavedRun, config: Config, changes: Mapping[str, Any], path: str, scratch: Path) -> Corpus:
     """All of it held out, and cut by the tokenizer that the run keeps, since the one it names may have changed."""
-    as_trained = ("data.packing", "data.isolate_documents", "data.too_long", *_TOKENISING)
+    as_trained = ("data.packing", "data.isolate_documents", "data.too_long", "data.new_tokens", *_TOKENISING)
     keys = {name: config.flat()[name] for name in as_trained} | dict.fromkeys(PATHS, path)
     data = DataConfig.from_flat(with_index_types(keys | {name: changes[name] for name in READING if name in changes}))
     if not (config.data.lacks_tokenizer and data.bin_dtype):

@@ -1,13 +1,15 @@
 """Fills in the keys that `model.init_from` and `data.tokenizer` decide. It loads no torch, and no weights."""
 
+import functools
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from raymoe.config import ConfigError, DataConfig, ModelConfig
 from raymoe.config.data import is_pretokenised
 from raymoe.config.keys import AUTO
+from raymoe.config.overrides import spelled
 from raymoe.hf.adoption import IMPLEMENTATION, adopt
 from raymoe.hf.decoder_family import DEFAULTS, SHAPES
 from raymoe.hf.source import Source
@@ -18,6 +20,7 @@ if TYPE_CHECKING:  # it loads numpy, which `launch plan` can spare
 
 BYTES = 256
 SOURCES = ("model.init_from", "data.tokenizer")
+NEW_TOKENS = "data.new_tokens"
 
 
 def derive_keys(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict[str, Any]:
@@ -48,24 +51,45 @@ def derive_keys(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict
 
 def _derive(values: Mapping[str, Any], chosen: Collection[str], saved: "SavedRun | None") -> dict[str, Any]:
     values, (init_from, tokenizer) = dict(values), (values.get(key) for key in SOURCES)
+    given = values.get("model.vocab", ModelConfig.vocab)
+    given = None if given == ModelConfig.vocab and "model.vocab" not in chosen else given
     if saved:
         if init_from:
-            values = _adopt_as_before(saved, values, chosen)
+            values = _with_room(functools.partial(_adopt_as_before, saved), values, chosen)
         if tokenizer is None or _is_same_source(tokenizer, saved.config.data.tokenizer):
             values["data.tokenizer"] = saved.config.data.tokenizer
-            vocab, stored = values.get("model.vocab", ModelConfig.vocab), saved.config.model.vocab
-            if vocab != stored and (vocab != ModelConfig.vocab or "model.vocab" in chosen):
-                raise ConfigError(f"model.vocab={vocab}, but {saved.dir} has {stored}. Leave model.vocab out.")
+            if (tokens := saved.config.data.new_tokens) != _new_tokens(values):
+                raise ConfigError(f"{saved.dir} has {NEW_TOKENS}={spelled(tokens)}, which cannot change. Repeat it.")
+            if given not in (None, stored := saved.config.model.vocab):
+                raise ConfigError(f"model.vocab={given}, but {saved.dir} has {stored}. Leave model.vocab out.")
             return values | {"model.vocab": stored}
     elif init_from:
         source = Source(init_from)
-        values = adopt(source, values, chosen)
+        values = _with_room(functools.partial(adopt, source), values, chosen)
         tokenizer = tokenizer or _own_tokenizer(source, values)
     if tokenizer:
         values["data.tokenizer"] = DataConfig(tokenizer=tokenizer).absolute().tokenizer
     elif is_pretokenised(values):
         return values
-    return values | _vocab(values, fixed=bool(init_from) or "model.vocab" in chosen)
+    values |= _vocab(values, fixed=bool(init_from) or "model.vocab" in chosen)
+    if init_from and given not in (None, vocab := values["model.vocab"]):
+        raise ConfigError(f"model.vocab={given}, but model.init_from and {NEW_TOKENS} need {vocab}. Leave it out.")
+    return values
+
+
+def _with_room(
+    adopted: Callable[[dict[str, Any], Collection[str]], dict[str, Any]],
+    values: dict[str, Any],
+    chosen: Collection[str],
+) -> dict[str, Any]:
+    """With new tokens the source's vocabulary is only the least, so a larger one is no conflict."""
+    if not _new_tokens(values):
+        return adopted(values, chosen)
+    return adopted(values | {"model.vocab": ModelConfig.vocab}, {*chosen} - {"model.vocab"})
+
+
+def _new_tokens(values: Mapping[str, Any]) -> list[str] | None:
+    return DataConfig(new_tokens=values.get(NEW_TOKENS)).new_tokens
 
 
 def _adopt_as_before(saved: "SavedRun", values: dict[str, Any], chosen: Collection[str]) -> dict[str, Any]:
@@ -147,10 +171,12 @@ def _own_tokenizer(source: Source, values: Mapping[str, Any]) -> str | None:
 
 def _vocab(values: Mapping[str, Any], fixed: bool) -> dict[str, Any]:
     name, vocab, needed = values.get("data.tokenizer") or "bytes", values.get("model.vocab", ModelConfig.vocab), BYTES
-    if name != "bytes":
+    if (new_tokens := _new_tokens(values)) or name != "bytes":
         from raymoe.data.tokenizer import load_tokenizer
 
-        needed = load_tokenizer(name).vocab
+        needed = load_tokenizer(name, True, new_tokens).vocab
+        if new_tokens and values.get("model.init_from") and vocab >= load_tokenizer(name, True).vocab:
+            return {"model.vocab": max(needed, vocab)}
         if vocab == ModelConfig.vocab and not fixed:
             return {"model.vocab": max(needed, vocab)}  # never fewer: a chosen 256 must survive a second call
     if isinstance(vocab, int) and vocab < needed:

@@ -192,10 +192,10 @@ def _source_and_tokenizer(
     if saved and data.tokenizer == saved.config.data.tokenizer:
         tokenizer = saved.as_published(saved.tokenizer(data.special_tokens))
     else:
-        tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
+        tokenizer = load_tokenizer(data.tokenizer, data.special_tokens, data.new_tokens)
     if saved:
         return saved.source(), tokenizer
-    source = keep_source(config.model.init_from) if config.model.init_from else None
+    source = keep_source(config.model.init_from, data.new_tokens) if config.model.init_from else None
     if source and config.model.pretrained:
         source.record |= check_weights(config.model)
     return source, tokenizer

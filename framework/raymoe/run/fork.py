@@ -82,7 +82,8 @@ def _check_compatible(parent: SavedRun, config: Config) -> None:
     differing, old = incompatible_keys(parent.config, config), parent.config.flat()
     unknown = parent.config.data.lacks_tokenizer or config.data.lacks_tokenizer
     same = config.data.tokenizer == parent.config.data.tokenizer  # so the fork takes the parent's copy
-    if not (unknown or same) and parent.tokenizer().digest != load_tokenizer(config.data.tokenizer).digest:
+    name, new_tokens = config.data.tokenizer, parent.config.data.new_tokens
+    if not (unknown or same) and parent.tokenizer().digest != load_tokenizer(name, True, new_tokens).digest:
         differing.append("data.tokenizer")
     if differing:
         needed = " ".join(

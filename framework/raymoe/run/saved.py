@@ -94,15 +94,15 @@ class SavedRun:
         data = self.config.data
         specials = data.special_tokens if special_tokens is None else special_tokens
         if data.tokenizer in (None, "bytes"):
-            return load_tokenizer(None)
+            return load_tokenizer(None, specials, data.new_tokens)
         if not (files := (self.dir / TOKENIZER).children()):
             raise ConfigError(f"{self.dir / TOKENIZER} is missing. Put {data.tokenizer}'s files there.")
         if not self.dir.remote:
-            return load_tokenizer(str(self.dir / TOKENIZER), specials)
+            return load_tokenizer(str(self.dir / TOKENIZER), specials, data.new_tokens)
         with tempfile.TemporaryDirectory() as folder:
             for file in files:
                 file.copy_to(StoragePath(folder) / file.name)
-            return load_tokenizer(folder, specials)
+            return load_tokenizer(folder, specials, data.new_tokens)
 
     def as_published(self, tokenizer: Tokenizer) -> Tokenizer:
         """Until the run has kept its source, the same tokenizer there may have settings that the run's copy lacks."""
@@ -155,11 +155,11 @@ def tokenizer_of(saved: SavedRun, named: str | None, special_tokens: bool | None
     return tokenizer
 
 
-def keep_source(name: str) -> KeptSource:
-    """From the source itself."""
+def keep_source(name: str, new_tokens: list[str] | None = None) -> KeptSource:
+    """From the source itself. New tokens move no id, so its tokenizer is still its own with them."""
     source, digest = Source(name), None
     with suppress(ConfigError):  # it need not have a tokenizer
-        digest = load_tokenizer(source.name).digest
+        digest = load_tokenizer(source.name, True, new_tokens).digest
     files = {file: content for file in (CONFIG, GENERATION, *PROCESSORS) if (content := source.read_json(file))}
     kept = {"name": source.name, "pinned": source.pinned, "files": files, "tokenizer": digest}
     return KeptSource(kept | {"published": asdict(describe(source))})
