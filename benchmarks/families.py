@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -33,7 +34,7 @@ from raymoe.inference.generation import Context
 from raymoe.parallel.mesh import expert_parameters
 from raymoe.run.derived_keys import derive_keys
 from raymoe.train import train
-from raymoe.train.loss import Loss, MicroBatch, forward
+from raymoe.train.loss import Loss, MicroBatch, forward, predict
 from raymoe.train.parallelize import build_model
 from raymoe_launch import export
 
@@ -98,6 +99,7 @@ def prove(family: str, folder: Path, workers: Any) -> Row:
         row[precision], where = max(errors)
         assert row[precision] <= BOUNDS[precision], f"{where} is off by {row[precision]:.1e} in {precision}"
     round_trip(source, keys, folder, workers)
+    row["lora"] = lora_round_trip(publish(folder / "narrow", family, torch.bfloat16), folder, THEIR_CODE)
     return row
 
 
@@ -160,6 +162,35 @@ def round_trip(source: Path, keys: Keys, folder: Path, workers: Any) -> None:
     with torch.no_grad():
         whole = unmodified(folder / "export")(input_ids=torch.tensor([ids[:10]]), use_cache=False).logits[0, 7:]
     torch.testing.assert_close(cached, whole, rtol=0, atol=1e-3 * float(whole.abs().max()))
+
+
+def lora_round_trip(source: Path, folder: Path, keys: Keys) -> float:
+    """Trains, and returns the worst error of the merged export and of the adapter, as a share of the largest logit."""
+    (text := folder / "words").write_text("the king rides north\n\nand his sister sails a ship\n\n" * 20)
+    run = {"model.init_from": str(source), "run.dir": str(folder / "lora"), "data.path": str(text), "lora.rank": 3}
+    run |= {"model.seq_len": 16, "train.steps": 2, "train.global_batch": 2, "eval.sequences": 2, "train.peak_tflops": 1}
+    run |= {"optim.lr": 0.02, "optim.warmup": 1, "optim.final_lr_ratio": 1, "cluster.device": "cpu"}
+    run |= {"lora.targets": ["attention"]} if "dbrx" in (source / "config.json").read_text() else {}
+    train(Config.from_flat(derive_keys(run | keys)), lambda event: None)
+    with contextlib.redirect_stdout(io.StringIO()):
+        for name, option in ("merged", "precision=fp32"), ("adapter", "merge=false"):
+            export.main([f"run.dir={folder / 'lora'}", f"to={folder / name}", option])
+    ids = sample()[0][:1]
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        trained = predict(load_model(str(folder / "lora")).model, MicroBatch(ids, ids, ids >= 0, None, None, {}, 0, 0))
+        models = unmodified(source), unmodified(folder / "merged")
+        models += (peft.PeftModel.from_pretrained(unmodified(source), folder / "adapter"),)
+        learned, *errors = (
+            float(
+                (model(input_ids=ids, use_cache=False).logits - trained.logits).abs().max() / trained.logits.abs().max()
+            )
+            for model in models
+        )
+    assert learned > 1e-2 and max(errors) <= 1e-5, (
+        f"LoRA moved the logits by {learned}; its exports are off by {errors}"
+    )
+    return max(errors)
 
 
 def tensors_in(folder: Path) -> dict[str, Tensor]:

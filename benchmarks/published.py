@@ -54,7 +54,7 @@ def run(options: Options) -> Result:
     shapes = architecture(config)
     step_s = sorted(record["step_s"] for record in records)[len(records) // 2]
     notes = [
-        f"`launch train {' '.join(arguments)}` trains {shapes.trained(config.train).total:,} of {shapes.sizes.total:,}"
+        f"`launch train {' '.join(arguments)}` trains {sum(shapes.tuned(config).trained):,} of {shapes.sizes.total:,}"
         f" parameters, in fp32, at {step_s:.1f} s a step. Its first loss is {records[0]['loss']:.7f}."
     ]
     models = [

@@ -64,7 +64,7 @@ def _checksum(content: Content) -> int:
 # Format 1 to 2.
 
 _RULES_OF_1 = {"data.documents": "paragraph", "data.holdout": "tail", "model.moe.group_scores": None}
-_RULES_OF_1 |= {"data.too_long": "split", "model.implementation": "raymoe"}
+_RULES_OF_1 |= {"data.too_long": "split", "model.implementation": "raymoe", "train.frozen_precision": "full"}
 _DEFAULTS_OF_1 = {
     "optim.lr": 3e-3,
     "optim.weight_decay": 0.1,
@@ -111,7 +111,7 @@ def _checkpoint_1_to_2(manifest: Content, file: StoragePath) -> Content:
     progress = manifest["progress"]
     added = {"position": progress["step"] * batch, "stopped": False, "callbacks": {}}
     label = manifest["label"] | {"healthy": 0}
-    return manifest | {"progress": progress | added, "label": label}
+    return manifest | {"progress": progress | added, "label": label, "frozen": None}
 
 
 def _sweep_1_to_2(sweep: Content, file: StoragePath) -> Content:

@@ -11,7 +11,7 @@ from raymoe.hf.decoder_family import family_config
 from raymoe.hf.published import describe
 from raymoe.hf.settings import TokenIds, as_exported, exported_settings, with_type
 from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource
-from raymoe.hf.write import new_folder, write_json, write_tensors
+from raymoe.hf.write import ADAPTER_CONFIG, new_folder, write_adapter, write_json, write_tensors
 from raymoe.run.saved import SavedRun, read_run
 from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import TRUSTED, RunOptions, note
@@ -34,6 +34,7 @@ class ExportOptions(RunOptions):
     }
 
     to: str | None = key(None, "A new or empty folder. Required.")
+    merge: bool = key(True, "Adds LoRA's updates to the weights. `false` writes only them, as an adapter for PEFT.")
     precision: str = key(
         "auto",
         "The type of the weights. `auto` is each one's in the source, or `fp32` if they were drawn.",
@@ -63,16 +64,21 @@ def main(arguments: Sequence[str]) -> None:
             f" export would give other outputs. Add {CAPACITY}=null to export it anyway, and to see the validation"
             " loss both ways."
         )
+    if not options.merge:
+        _check_has_adapter(saved)
     step = options.step_of(saved)
     tokenizer = options.tokenizer(saved) if options.has_tokenizer(saved) else None
-    with new_folder(options.to) as folder:
+    with new_folder(options.to, CONFIG if options.merge else ADAPTER_CONFIG) as folder:
+        from raymoe.hf.skeleton import with_vocab
         from raymoe.inference.export import Export
 
         source = _source(saved)
         tokenizer = tokenizer and saved.as_published(tokenizer)
         settings, generation = exported_settings(source, _ids(tokenizer) if tokenizer else None)
         if source and model.implementation == "transformers":
-            config = as_exported(source.config(), settings) | {"model_type": describe(source).family}
+            config = as_exported(with_vocab(source.config(), model.vocab), settings) | {
+                "model_type": describe(source).family
+            }
             for name in PROCESSORS & source.record["files"].keys():
                 write_json(folder / name, source.record["files"][name])
             if "vision_config" in config and not model.pretrained:
@@ -87,13 +93,30 @@ def main(arguments: Sequence[str]) -> None:
         if drops:
             _compare_losses(saved, step)
         export = Export(saved, step, config, options.precision)
-        write_tensors(export.tensors(), folder)
-        write_json(folder / CONFIG, with_type(config, str(export.dtype).removeprefix("torch.")))
+        if options.merge:
+            write_tensors(export.tensors(), folder)
+            write_json(folder / CONFIG, with_type(config, str(export.dtype).removeprefix("torch.")))
+        else:
+            write_adapter(*export.adapter(), folder)
     family, kind = (
         (config.get("architectures") or [config["model_type"]])[0],
         f"{'bf' if 'bf' in str(export.dtype) else 'fp'}{8 * export.dtype.itemsize}",
     )
-    print(f"Wrote step {step} to {options.to} as {family}, in {kind}.")
+    what = f"{family}, in {kind}" if options.merge else f"an adapter for {model.init_from}"
+    print(f"Wrote step {step} to {options.to} as {what}.")
+
+
+def _check_has_adapter(saved: SavedRun) -> None:
+    config, source = saved.config, saved.source()
+    if not config.lora.rank:
+        raise ConfigError(f"merge=false writes LoRA's updates, but run.dir={saved.dir} has none. Leave the key out.")
+    if not (source and config.model.pretrained) or (describe(source).dense and config.model.moe_layers):
+        cause = "is no published model"
+    elif not saved.keeps_its_base:
+        cause = "has trained too, by lora.unfrozen, by data.new_tokens or in a fork's parent"
+    else:
+        return
+    raise ConfigError(f"merge=false writes only LoRA's updates, but this run's base {cause}. Leave the key out.")
 
 
 def _source(saved: SavedRun) -> KeptSource | None:

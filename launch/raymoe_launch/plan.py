@@ -32,8 +32,13 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     plan, training = _split(overrides)
     asked, workers, refusal = _compose(lambda *more: compose([*training, *more], folder, name))
     check_can_plan(asked)
-    size = architecture_of(asked.model).sizes
-    print(f"{_count(size.total)} parameters, {_count(size.active)} active, with cluster.workers={workers}.")
+    size, trained = (architecture := architecture_of(asked.model)).sizes, ""
+    if asked.freezes and not asked.model.targets():
+        from raymoe.run.keys import preview  # it loads numpy
+
+        asked = preview(asked)
+        trained = f" {_count(sum(architecture.tuned(asked).trained))} trained,"
+    print(f"{_count(size.total)} parameters, {_count(size.active)} active,{trained} with cluster.workers={workers}.")
     if asked.cluster.device == "cpu":
         if refusal:
             raise refusal

@@ -36,7 +36,9 @@ def test_any_shape_and_layout_matches_fp64(calls):
         m, k, n = (sizes.choice([sizes.randint(16, 70), sizes.randint(250, 320)]) for _ in range(3))
         a, b = first(torch.randn(m, k)), second(torch.randn(k, n))
         assert_near(matmul(a, b), a.double() @ b.double())
-    assert len(calls) == len(LAYOUTS) ** 2
+        narrow = second(torch.randn(k, n).bfloat16())
+        assert_near(matmul(a, narrow), a.double() @ narrow.double())
+    assert len(calls) == 2 * len(LAYOUTS) ** 2
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError, RaymoeError, TrainingError
+from raymoe.config.lora import LoraConfig
 from raymoe.config.model import DepthConfig, ModelConfig
 from raymoe.config.moe import MoEConfig
 from raymoe.config.run import Config, EvalConfig, OptimConfig, ParallelConfig, TrainConfig, WandbConfig
@@ -16,6 +17,7 @@ __all__ = [
     "DataConfig",
     "DepthConfig",
     "EvalConfig",
+    "LoraConfig",
     "MoEConfig",
     "ModelConfig",
     "OptimConfig",

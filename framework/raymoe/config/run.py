@@ -1,21 +1,21 @@
 """The keys that describe a run, and the root of the config."""
 
-import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Self
 
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError
 from raymoe.config.keys import Role, Section, auto_key, key, target_key
+from raymoe.config.lora import LoraConfig, globs
 from raymoe.config.model import ModelConfig
 from raymoe.config.presets import with_presets
 from raymoe.config.saving import CheckpointConfig, RunConfig
 from raymoe.config.targets import TARGET
 
 FINETUNE = {"optim.lr": 5e-5, "optim.weight_decay": 0.0}  # what pretrained weights survive
+LORA = {"optim.lr": 2e-4, "optim.weight_decay": 0.0}
 
 
 @dataclass
@@ -62,6 +62,12 @@ class TrainConfig(Section):
         " gradient and no moments.",
         role=Role.FIXED,
     )
+    frozen_precision: str = auto_key(
+        "full",
+        "How the blocks' frozen matrices are held. `auto` is `bf16` where the source is, which loses nothing.",
+        choices=("auto", "bf16", "full"),
+        role=Role.FIXED,
+    )
     loss: dict[str, Any] | None = target_key(
         "Your own loss: `_target_` names a subclass of `raymoe.Loss`, and further keys are its arguments.",
         role=Role.FREE,
@@ -73,24 +79,8 @@ class TrainConfig(Section):
     )
 
     def __post_init__(self) -> None:
-        self.freeze = [self.freeze] if isinstance(self.freeze, str) else self.freeze  # one glob needs no brackets
+        self.freeze = globs("train.freeze", self.freeze)
         super().__post_init__()
-
-    def check_together(self) -> None:
-        if odd := [each for each in self.freeze or () if not isinstance(each, str)]:
-            raise ConfigError(f"train.freeze must be a list of globs, and {odd[0]!r} is none. Put each in quotes.")
-
-    def frozen(self, names: Collection[str]) -> set[str]:
-        """Those of a model's parameters that `freeze` matches."""
-        found: set[str] = set()
-        for pattern in self.freeze or ():
-            if not (matches := {name for name in names if fnmatchcase(name, pattern)}):
-                like = [*difflib.get_close_matches(pattern, names, cutoff=0), *names][0]
-                raise ConfigError(f"train.freeze has {pattern}, which matches no parameter. One is named {like}.")
-            found |= matches
-        if found and len(found) == len(names):
-            raise ConfigError("train.freeze matches every parameter, so there is nothing to train.")
-        return found
 
 
 @dataclass
@@ -98,13 +88,15 @@ class OptimConfig(Section):
     prefix: ClassVar[str] = "optim."
     role: ClassVar[Role] = Role.FREE
 
-    lr: float = auto_key(3e-3, "The peak learning rate. `auto` is 3e-3, or 5e-5 for pretrained weights.", at_least=0)
+    lr: float = auto_key(
+        3e-3, "The peak learning rate. `auto` is 3e-3, or 5e-5 for pretrained weights, or 2e-4 for LoRA.", at_least=0
+    )
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = auto_key(
         0.1,
-        "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 for pretrained weights or an"
+        "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 for pretrained weights, LoRA or an"
         " `optim.custom` that is not an AdamW.",
         at_least=0,
     )
@@ -174,6 +166,7 @@ class Config(Section):
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -191,13 +184,17 @@ class Config(Section):
         """How many workers hold each expert."""
         return self.cluster.workers // self.parallel.expert
 
+    @property
+    def freezes(self) -> bool:
+        return bool(self.lora.rank or self.train.freeze)
+
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         """As on the command line, `model`, `router` and `optim` choose presets, and `train.loss.x` is an argument."""
         return super().from_flat(with_presets(values, dict(cls.declared_keys())))
 
     def defaults_here(self) -> dict[str, Any]:
-        return super().defaults_here() | (FINETUNE if self.model.starts_pretrained else {})
+        return super().defaults_here() | (LORA if self.lora.rank else FINETUNE if self.model.starts_pretrained else {})
 
     def check_together(self) -> None:
         workers, expert, moe, batch = (
@@ -235,5 +232,9 @@ class Config(Section):
         precisions = {"native": ("fp32",), "grouped": ("fp32", "bf16"), "triton": ("fp32", "bf16")}.get(moe.kernel)
         if precisions and self.train.precision not in ("auto", *precisions):
             raise ConfigError(f"model.moe.kernel={moe.kernel} has no train.precision={self.train.precision}. Use auto.")
+        if self.train.frozen_precision == "bf16" and not self.freezes:
+            raise ConfigError("train.frozen_precision=bf16 has no effect without lora.rank or train.freeze.")
+        if self.lora.rank and moe.kernel == "triton":
+            raise ConfigError("model.moe.kernel=triton has no LoRA. Use model.moe.kernel=auto.")
         if (self.train.profile_step or 0) > self.train.steps:
             raise ConfigError(f"train.profile_step={self.train.profile_step} is after train.steps={self.train.steps}.")

@@ -4,14 +4,14 @@
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from raymoe.config.lora import factor_names
 from raymoe.config.model import ModelConfig
-from raymoe.config.run import TrainConfig
-
-Shapes = dict[str, tuple[int, ...]]  # by parameter name
+from raymoe.config.run import Config
+from raymoe.config.tuning import Matrix, Shapes, Tuning, tuning_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class Part:
     matrices: Shapes  # multiply every token
     others: Shapes  # cost no matmul to speak of: norms, the depth gate and an embedding that is only looked up
     experts: Shapes = field(default_factory=dict)  # stacked along the first axis
+    adaptable: dict[str, Matrix] = field(default_factory=dict)
 
     @cached_property
     def matrix_size(self) -> int:
@@ -46,6 +47,21 @@ class Sizes:
     @property
     def total(self) -> int:
         return self.dense + self.experts
+
+
+class Counts(NamedTuple):
+    dense: int
+    experts: int
+
+
+class Tuned(NamedTuple):
+    """What freezing and LoRA make of a model's parameters."""
+
+    held: Counts  # with LoRA's factors
+    trained: Counts
+    narrow: Counts  # that are held in bf16
+    kinds: set[str]  # of the model's own that train: `dense`, `experts`, and the `head`
+    flops_per_token: int
 
 
 @dataclass(frozen=True)
@@ -74,17 +90,31 @@ class Architecture:
         forward = 2 * (sum(part.matrix_size for part in parts) + chosen) + attention
         return Sizes(dense, experts, dense + chosen, 3 * forward)
 
-    def trained(self, train: TrainConfig | None) -> Sizes:
-        """The parameters that `train.freeze` leaves."""
-        if not (train and train.freeze):
-            return self.sizes
-        shapes = self.shapes()
-        stacks = {f"{name}.{stack}" for name, part in self.branches.items() for stack in part.experts}
-        frozen = train.frozen(shapes)
-        dense, experts = (
-            _count({name: shapes[name] for name in names}) for names in (frozen - stacks, frozen & stacks)
-        )
-        return replace(self.sizes, dense=self.sizes.dense - dense, experts=self.sizes.experts - experts)
+    def tuning(self, config: Config) -> Tuning:
+        matrices = {f"{name}.{each}": it for name, part in self.branches.items() for each, it in part.adaptable.items()}
+        return tuning_of(config, self.shapes(), matrices)
+
+    def tuned(self, config: Config) -> Tuned:
+        tuning = self.tuning(config)
+        shapes, parts = self.shapes() | tuning.factors, self.branches.items()
+        stacks = {f"{name}.{each}" for name, part in parts for each in part.experts}
+        stacks |= {factor for name in stacks for factor in factor_names(name)} & tuning.factors.keys()
+        multiplied = {*self.outer.matrices, *(f"{name}.{each}" for name, part in parts for each in part.matrices)}
+
+        def counts(names: set[str]) -> Counts:
+            return Counts(*(_count({name: shapes[name] for name in each}) for each in (names - stacks, names & stacks)))
+
+        def flops(names: set[str]) -> int:
+            dense, experts = counts(names & (multiplied | stacks | tuning.factors.keys()))
+            return 2 * (dense + experts * self.top_k // self.experts)
+
+        learning = shapes.keys() - tuning.frozen
+        kinds = {
+            "experts" if name in stacks else "head" if name in self.outer.matrices else "dense"
+            for name in learning - tuning.factors.keys()
+        }
+        per_token = self.sizes.flops_per_token + 3 * flops(set(tuning.factors)) - flops(tuning.frozen)
+        return Tuned(counts(set(shapes)), counts(learning), counts(tuning.narrow), kinds, per_token)
 
 
 def sizes(model: ModelConfig) -> Sizes:
@@ -116,11 +146,12 @@ def _attention(model: ModelConfig) -> Part:
         norms["q_norm.weight"] = (queries if model.qk_norm == "full" else model.head_width,)
         norms["k_norm.weight"] = (keys if model.qk_norm == "full" else model.head_width,)
     matrices: Shapes = {"qkv.weight": (queries + 2 * keys, model.width), "out.weight": (model.width, queries)}
-    return Part("attention", matrices, norms)
+    return Part("attention", matrices, norms, adaptable=dict.fromkeys(matrices, Matrix("attention")))
 
 
 def _mlp(model: ModelConfig) -> Part:
-    return Part("mlp", _swiglu("", model.width, model.mlp_hidden), {"norm.weight": (model.width,)})
+    matrices = _swiglu("", model.width, model.mlp_hidden)
+    return Part("mlp", matrices, {"norm.weight": (model.width,)}, adaptable=dict.fromkeys(matrices, Matrix("mlp")))
 
 
 def _moe(model: ModelConfig) -> Part:
@@ -135,7 +166,8 @@ def _moe(model: ModelConfig) -> Part:
         "moe.experts.w_in": (moe.experts, 2 * moe.hidden, width),
         "moe.experts.w_out": (moe.experts, width, moe.hidden),
     }
-    return Part("moe", matrices, others, experts)
+    shared = {name: Matrix("mlp") for name in matrices if ".shared." in name and min(matrices[name]) > 1}
+    return Part("moe", matrices, others, experts, dict.fromkeys(experts, Matrix("experts")) | shared)
 
 
 def _swiglu(prefix: str, width: int, hidden: int) -> Shapes:

@@ -5,6 +5,7 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import AUTO
+from raymoe.config.lora import globs
 from raymoe.config.overrides import spelled
 from raymoe.hf.decoder_family import CAPACITY, DEFAULTS, GROUPS, departure
 from raymoe.hf.published import Published, architecture_of, describe
@@ -40,6 +41,8 @@ def adopt(source: Source, values: Mapping[str, Any], chosen: Collection[str] = (
                 f"needs {name}={spelled(value)}, not {spelled(own)}. Leave that key out, and any preset that sets it."
             )
     adopted = {**values, **decided, "model.init_from": source.name}
+    if published.dense and values.get("lora.rank") and values.get("model.pretrained", True):
+        adopted |= _new_weights_train(DEFAULTS | adopted)
     if implementation == "transformers":
         return _for_transformers(source, published, adopted, chosen)
     if values.get("model.pretrained", True) and (
@@ -81,6 +84,14 @@ def _upcycled(published: Published, values: Mapping[str, Any]) -> dict[str, Any]
     return decided | {"model.moe.hidden": published.mlp_hidden, "model.moe.renormalize": True}
 
 
+def _new_weights_train(values: Mapping[str, Any]) -> dict[str, Any]:
+    if values["model.dense_layers"] == values["model.layers"]:
+        return {}
+    new = ["*.moe.router.*", *(["*.moe.shared.*"] if values["model.moe.shared"] else [])]
+    given = globs("lora.unfrozen", values.get("lora.unfrozen")) or []
+    return {"lora.unfrozen": list(dict.fromkeys([*given, *new]))} if isinstance(given, list) else {}
+
+
 def _for_transformers(
     source: Source, published: Published, values: dict[str, Any], chosen: Collection[str]
 ) -> dict[str, Any]:
@@ -114,7 +125,7 @@ def check_layout(config: Config, source: Source | None) -> None:
     if config.model.targets():
         return
     architecture, parallel = architecture_of(config.model, source), config.parallel
-    config.train.frozen(architecture.shapes())
+    architecture.tuning(config)
     for name, part in architecture.branches.items():
         for shape in part.experts.values():
             if shape[0] % parallel.expert:

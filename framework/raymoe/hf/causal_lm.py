@@ -43,7 +43,7 @@ def adapt(model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: b
     for block in blocks:
         block.register_forward_hook(functools.partial(_restore_in_backward, call))
         for module in block.modules():
-            if type(module) is nn.Linear and module.bias is None:
+            if type(module) is nn.Linear:
                 module.__class__ = Linear
         if precise:  # here too, since a rerun in backward is not within the model's call
             block.forward = promoting(block.forward)

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from raymoe.config import ConfigError
 from raymoe.moe.experts import Computation, RoutedExperts
-from raymoe.ops.experts import choose_kernel
-from raymoe.ops.experts.clamp import Clamp, fold_bias, sides, with_biases
+from raymoe.ops.experts import Kernel, choose_kernel
+from raymoe.ops.experts.clamp import Clamp, sides
+from raymoe.ops.experts.plain import project
 from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows
-from raymoe.ops.linear import linear
+from raymoe.ops.experts.stacks import Stacks, with_output_bias
+from raymoe.ops.linear import as_operand
 
 NO_LIMIT = 1e30
 
@@ -26,7 +28,6 @@ class AdaptedExperts(RoutedExperts):
     has_bias: bool
     has_post_expert_norm: bool
     is_concatenated: bool  # or else the gate's and the up's columns take turns
-    is_transposed: bool
 
     def forward(self, tokens: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:  # type: ignore[override]
         return self.layer.for_the_model(tokens, expert_ids, gates)  # type: ignore[operator]
@@ -57,28 +58,21 @@ class AdaptedExperts(RoutedExperts):
         return function(up.chunk(2, -1)[0]) * up.chunk(2, -1)[1] if self.has_gate else function(up)
 
     def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
-        w_in, w_out, *biases = (each.to(dtype) for each in (*self.matrices(), *self.biases()))
-        if not self.is_tuned:
-            others = [each for each in self.parameters() if each.dim() < 3]  # so that backward waits for them too
-            return Computation(self._one_by_one, [w_in, w_out, *biases, *others], takes_parts=False)
-        kernel = functools.partial(choose_kernel(self.kernel, device, dtype, len(self.ids)), clamp=self.clamp)
-        if not biases:
-            return Computation(kernel, [self._by_side(w_in).flatten(1, 2).contiguous(), w_out.contiguous()])
-        w_in, w_out = fold_bias(self._by_side(w_in), self._by_side(biases[0]), w_out)
-        return Computation(functools.partial(with_biases, kernel), [w_in.flatten(1, 2), w_out.contiguous(), biases[1]])
+        stacks = {name: as_operand(each, dtype) for name, each in zip(("w_in", "w_out"), self.matrices(), strict=True)}
+        stacks |= {name: each.to(dtype) for name, each in zip(("bias_in", "bias_out"), self.biases(), strict=False)}
+        stacks |= self.factors(dtype)
+        if not self.is_tuned:  # the norms are among the stacks only so that backward waits for them too
+            norms = {name: each for name, each in self.named_parameters() if each.dim() < 3}
+            return Computation(self._one_by_one, norms | stacks, takes_parts=False)
+        kernel: Kernel = functools.partial(choose_kernel(self.kernel, device, dtype, len(self.ids)), clamp=self.clamp)
+        return Computation(functools.partial(with_output_bias, kernel) if self.has_bias else kernel, stacks)
 
-    def _by_side(self, stack: Tensor) -> Tensor:
-        """A view of [E, 2H, ...] as [E, 2, H, ...]: the gate's rows, and the up's."""
-        return stack.unflatten(1, (2, -1)) if self.is_concatenated else stack.unflatten(1, (-1, 2)).transpose(1, 2)
-
-    def _one_by_one(self, x: Tensor, gates: Tensor, plan: RoutingPlan, *stacks: Tensor) -> Tensor:
+    def _one_by_one(self, x: Tensor, gates: Tensor, plan: RoutingPlan, **named: Tensor) -> Tensor:
         """Any expert, by the family's own functions and autograd."""
-        outputs, by_expert = [], zip(*(each.unbind() for each in stacks[: 4 if self.has_bias else 2]), strict=True)
-        for rows, (w_in, w_out, *biases) in zip(
-            take_rows(x, plan.token).split(plan.counts.tolist()), by_expert, strict=True
-        ):
-            hidden = self.activate(linear(rows, w_in) + biases[0] if biases else linear(rows, w_in)).to(x.dtype)
-            outputs.append(linear(hidden, w_out) + biases[1] if biases else linear(hidden, w_out))
+        experts = Stacks(**{name: each for name, each in named.items() if name in Stacks._fields}).by_expert()
+        biases, outputs = named["bias_out"].unbind() if self.has_bias else [None] * len(experts), []
+        for rows, one, bias in zip(take_rows(x, plan.token).split(plan.counts.tolist()), experts, biases, strict=True):
+            outputs.append(project(self.activate(project(rows, one.up, one.bias_in)).to(x.dtype), one.down, bias))
         y = torch.cat(outputs)
         if self.has_post_expert_norm:
             y = self._apply_post_expert_norm(y, torch.repeat_interleave(plan.counts))  # type: ignore[operator]
@@ -98,6 +92,7 @@ def adapt_experts(module: Any, name: str, kernel: str) -> AdaptedExperts:
         vars(module).setdefault(flag, value)
     module.__class__ = _adapted_class(module.__class__)
     module.hold(count, kernel)
+    module.projections = {} if flat else {"in": "gate_up_proj" if module.has_gate else "up_proj", "out": "down_proj"}
     module.clamp, module.is_tuned = _fit_gate(module)
     if kernel not in ("auto", "looped") and not module.is_tuned:
         raise ConfigError(f"model.moe.kernel={kernel} is for SwiGLU experts, and {name} has others. Leave it out.")
@@ -123,10 +118,11 @@ def _fit_gate(experts: AdaptedExperts) -> tuple[Clamp | None, bool]:
     if not 0.5 < slope < 1:
         return None, False
     found = saturated / slope, float(torch.tensor(slope, dtype=torch.float64).logit()), float(theirs(1.0, 0.0)) / slope
-    clamp = Clamp(*(float(f"{number:.5g}") for number in found))
+    limit, alpha, offset = (float(f"{number:.5g}") for number in found)
+    in_turns = not experts.is_concatenated
     grid = torch.linspace(-3, 3, 41, dtype=torch.float64, device="cpu").sinh() ** 3
     pairs = torch.cartesian_prod(grid, grid)
-    for candidate in (None, clamp):
+    for candidate in (Clamp(NO_LIMIT, interleaved=True) if in_turns else None, Clamp(limit, alpha, offset, in_turns)):
         a, b = sides(pairs, candidate)
         if torch.allclose((nn.functional.silu(a) * b).flatten(), theirs(*pairs.T), rtol=1e-6, atol=1e-9):
             return candidate, True

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import signal
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from raymoe.hf.conversion import Conversion
 from raymoe.hf.experts import AdaptedExperts
 from raymoe.hf.initialize import materialize
 from raymoe.hf.published import Published
-from raymoe.hf.shards import Shards, check_quantization
+from raymoe.hf.shards import QUANTISED, Shards, check_quantization
 from raymoe.hf.shrink import shrink_config
 from raymoe.hf.skeleton import find_blocks, find_experts, find_head, quietly, read_config, setting, skeleton
 from raymoe.hf.source import Source
-from raymoe.model.interface import moe_layers
+from raymoe.model.interface import adaptable_matrices, moe_layers
 
 
 def answer(request: str) -> str:
@@ -70,14 +71,16 @@ def _adapted(model: Any, written: dict[str, Any], keys: dict[str, Any]) -> dict[
         "model.moe.top_k": first.router.config.top_k,
     }
     heads = setting(text, "num_attention_heads") or 1
+    isolates, vars(model)["reads_weights"] = _probe(model, written)
     return {
+        "reads_weights": model.reads_weights,
         "balance_weight": balance_weight(model),
         "z_weight": z_weight(model),
         "parts": _parts(model, blocks),
         "attention_width": heads * (setting(text, "qk_head_dim") or setting(text, "head_dim") or width // heads),
         "has_bias": any(layer.router.bias is not None for layer in layers),
         "is_tuned": all(experts.is_tuned for experts in model.modules() if isinstance(experts, AdaptedExperts)),
-        "isolates": _probe(model, written),
+        "isolates": isolates,
     }
 
 
@@ -90,16 +93,20 @@ def _parts(model: Any, blocks: dict[str, nn.Module]) -> dict[str, dict[str, Any]
     moes = [name if name.rpartition(".")[0] in blocks else name.rpartition(".")[0] for name in experts]
     homes = dict.fromkeys(moes, "moe") | dict.fromkeys(blocks, "attention")
     parts: dict[str, dict[str, Any]] = {}
+    adaptable = adaptable_matrices(model)
     for name, parameter in model.named_parameters():
         home = next((home for home in homes if name.startswith(f"{home}.")), "")
-        part = parts.setdefault(home, {"kind": homes.get(home, "outer"), "matrices": {}, "others": {}, "experts": {}})
+        empty: dict[str, Any] = {group: {} for group in ("matrices", "others", "experts", "adaptable")}
+        part = parts.setdefault(home, {"kind": homes.get(home, "outer")} | empty)
+        if name in adaptable:
+            part["adaptable"][name.removeprefix(f"{home}.")] = adaptable[name]
         group = "experts" if parameter in stacks else "matrices" if parameter in multiplied else "others"
         part[group][name.removeprefix(f"{home}.")] = parameter.shape
     return parts
 
 
-def _probe(model: Any, written: dict[str, Any]) -> bool:
-    """Refuses a model that sees later tokens, and says whether it can keep packed documents apart.
+def _probe(model: Any, written: dict[str, Any]) -> tuple[bool, bool]:
+    """Refuses a model that sees later tokens. Says whether it can keep packed documents apart, and `reads_weights`.
 
     Recurrences, convolutions and sparse indexers pass on what earlier documents held, and a small probe may miss that.
     So it must have only plain attention, and must also give a packed document the result that it gets alone.
@@ -113,15 +120,29 @@ def _probe(model: Any, written: dict[str, Any]) -> bool:
         other_end = torch.cat([inputs[:, :9], inputs[:, 9:].flip(0)], dim=1)
         first, second = (small.predict(each).hidden[:, :9] for each in (inputs, other_end))
     except Exception:  # it cannot be shrunk, or not so that it runs
-        return False
+        return False, True
     if (first - second).abs().max() > 1e-6:
         raise ConfigError("Its attention sees later tokens, so it could read the token that it is to predict.")
     kinds = set(setting(model.config.get_text_config(), "layer_types") or ())
     mixes = any(isinstance(module, nn.Conv1d) or "index" in name for name, module in model.named_modules())
     if mixes or kinds - {"full_attention", "sliding_attention"}:
-        return False
+        return False, _reads_weights(small, inputs)
     packed, alone = small.predict(inputs, documents=documents).hidden[:1, 5:], small.predict(inputs[:1, 5:]).hidden
-    return torch.allclose(packed, alone, rtol=0, atol=1e-9)
+    return torch.allclose(packed, alone, rtol=0, atol=1e-9), _reads_weights(small, inputs)
+
+
+def _reads_weights(small: Any, inputs: torch.Tensor) -> bool:
+    """Whether it gives other results, or none, with the same values in bf16. It spoils the model."""
+
+    def hidden(dtype: torch.dtype) -> torch.Tensor:
+        for name in adaptable_matrices(small):
+            small.get_parameter(name).data = small.get_parameter(name).bfloat16().to(dtype)
+        return small.predict(inputs).hidden
+
+    try:
+        return not torch.allclose(hidden(torch.float64), hidden(torch.bfloat16), rtol=0, atol=1e-9)
+    except RuntimeError:
+        return True
 
 
 def check_weights(name: str, carries: bool) -> dict[str, Any]:
@@ -144,7 +165,20 @@ def check_weights(name: str, carries: bool) -> dict[str, Any]:
                 " To use both, set it to false in config.json."
             )
     taken = {name: tensors[name] for unit in conversion.units for _, name in unit.sources}
-    return {"tensors": taken, "carried": [name for name in tensors if name not in taken]}
+    matrices = _held_narrow(model)
+    narrow = [
+        tensors[name][0] in ("BF16", QUANTISED)
+        for unit in conversion.units
+        if unit.target in matrices
+        for _, name in unit.sources
+    ]
+    return {"in_bf16": all(narrow), "tensors": taken, "carried": [name for name in tensors if name not in taken]}
+
+
+def _held_narrow(model: Any) -> Collection[str]:
+    if find_experts(model):
+        return adaptable_matrices(adapt(model, MoEConfig()))
+    return [name for name, each in model.named_parameters() if ".layers." in name and each.dim() == 2]
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from raymoe.config import ModelConfig
 from raymoe.hf.adoption import adopt
-from raymoe.hf.conversion import Conversion
+from raymoe.hf.conversion import Conversion, whole_state
 from raymoe.hf.shards import Shards
-from raymoe.hf.skeleton import find_blocks, find_experts, skeleton
+from raymoe.hf.skeleton import find_blocks, find_experts, skeleton, with_vocab
 from raymoe.hf.source import Source
 from raymoe.model.decoder import Decoder, MoEBranch
 
@@ -28,13 +28,17 @@ class Loader:
             if value != keys[name] and name != "model.init_from":
                 raise source.refusal(f"has {name}={value} here, but the run was set up with {keys[name]}.")
         self._conversion, self._share = Conversion(whole, self._shards.names), share
+        written = with_vocab(source.config(), config.vocab)
+        self._grown = whole_state(whole if written == source.config() else skeleton(written))
         self._parts, self._experts = self._conversion.by_part(find_blocks(whole)), tuple(find_experts(whole))
 
     def tensors(self, part: str, model: Any = None) -> Iterator[tuple[str, Tensor]]:
         """Those of a block, or for "" all others, by the names that they have in `transformers`' model."""
         for unit in self._parts[part]:
             share = self._share if unit.target.startswith(tuple(f"{name}." for name in self._experts)) else (0, 1)
-            yield from self._conversion.load(unit, self._shards.read, share, model).items()
+            for name, values in self._conversion.load(unit, self._shards.read, share, model).items():
+                grows = self._grown[name].shape != self._conversion.state[name].shape
+                yield name, _with_rows(values, len(self._grown[name])) if grows else values
 
     @torch.no_grad()
     def fill(self, model: Any, part: str, tensors: dict[str, Tensor]) -> None:
@@ -51,6 +55,12 @@ class Loader:
         branch = None if layer is None else model.blocks[layer].mlp
         if isinstance(branch, MoEBranch) and branch.moe.shared is not None:  # new, so they start by adding nothing
             branch.moe.shared.out.weight.zero_()
+
+
+def _with_rows(table: Tensor, rows: int) -> Tensor:
+    """A new token starts as the mean of the others, so the model's predictions barely change (Hewitt, 2021)."""
+    new = table.float().mean(0) if table.is_floating_point() else table[-1]
+    return torch.cat([table, new.expand(rows - len(table), *new.shape)])
 
 
 def _copy(target: Tensor, values: Tensor, name: str) -> None:

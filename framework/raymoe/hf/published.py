@@ -12,6 +12,7 @@ from typing import Any
 
 from raymoe.config import ConfigError, ModelConfig, RaymoeError, sizes
 from raymoe.config.sizes import Architecture, Part
+from raymoe.config.tuning import Matrix
 from raymoe.hf.source import KeptSource, Source
 
 INSPECTION = "raymoe.hf.inspection"
@@ -34,6 +35,7 @@ class Published:
     has_bias: bool = False  # that steers the routing
     is_tuned: bool = False  # whether all of its experts fit our kernels
     isolates: bool = False  # whether documents that share a row can be kept apart
+    reads_weights: bool = True  # of its projections, or their types, so that they cannot be held in another
 
 
 def describe(source: Source) -> Published:
@@ -50,15 +52,25 @@ def architecture_of(model: ModelConfig, source: Source | None = None) -> Archite
     if model.implementation != "transformers":
         return sizes.describe(model)
     published = describe(source or Source(model.init_from or ""))
-    parts = {name: Part(**fields) for name, fields in published.parts.items()}
+    vocab = published.keys["transformers"]["model.vocab"]
+    parts = {name: _part(fields, {} if name else {vocab: model.vocab}) for name, fields in published.parts.items()}
     flops = 2 * published.attention_width * model.seq_len
     return Architecture(parts.pop(""), parts, model.moe.experts, model.moe.top_k, flops)
+
+
+def _part(fields: dict[str, Any], grown: dict[int, int]) -> Part:
+    shapes = (
+        {name: (*(grown.get(rows, rows) for rows in shape[:1]), *shape[1:]) for name, shape in fields[group].items()}
+        for group in ("matrices", "others", "experts")
+    )
+    return Part(fields["kind"], *shapes, {name: Matrix(*each) for name, each in fields["adaptable"].items()})  # type: ignore[call-arg, arg-type]
 
 
 def check_weights(model: ModelConfig) -> dict[str, Any]:
     """Refuses a source that a worker could not load, and downloads one from the hub.
 
-    Returns its `tensors` that the model takes, each with its type and shape, and the names of the `carried` others.
+    Returns its `tensors` that the model takes, each with its type and shape, the names of the `carried` others, and
+    whether the blocks' matrices are all `in_bf16` or quantised.
     """
     source = Source(model.init_from or "")
     try:

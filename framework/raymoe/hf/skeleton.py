@@ -71,6 +71,20 @@ def skeleton(written: dict[str, Any], **options: Any) -> Any:
     return model
 
 
+def with_vocab(written: dict[str, Any], vocab: int) -> dict[str, Any]:
+    """With room for new tokens in each table that has a row for every token."""
+    before = read_config(written).get_text_config().vocab_size
+    if vocab <= before:
+        return written
+
+    def grown(config: dict[str, Any]) -> dict[str, Any]:
+        inner = {name: grown(value) for name, value in config.items() if name == "text_config" and value}
+        sizes = {name: vocab for name, value in config.items() if "vocab_size" in name and value == before}
+        return config | inner | sizes | ({} if inner else {"vocab_size": vocab})
+
+    return grown(written)
+
+
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     """Each layer's routed experts: a module of that name, whose parameters are stacks."""
     return {

@@ -41,6 +41,15 @@ class Source:
         config = self.on_hub and self.file(CONFIG)
         return f"{self.name.partition('@')[0]}@{config.parent.name}" if config else self.name
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its config says that the weights are in bf16, or in less."""
+        config = self.config()
+        return any(
+            each.get("quantization_config") or "bfloat16" in (each.get("dtype"), each.get("torch_dtype"))
+            for each in (config, config.get("text_config") or {})
+        )
+
     def refusal(self, reason: str) -> ConfigError:
         return ConfigError(f"model.init_from={self.name} {reason}")
 

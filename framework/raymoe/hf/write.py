@@ -15,12 +15,12 @@ from raymoe.storage import commit, lock_folder
 if TYPE_CHECKING:  # a folder is refused before torch is loaded
     from torch import Tensor
 
-STAGING = ".raymoe-partial"
+STAGING, ADAPTER_CONFIG = ".raymoe-partial", "adapter_config.json"
 SHARD_BYTES = 2**27  # a file is closed at the first tensor that would take it past this
 
 
 @contextlib.contextmanager
-def new_folder(name: str) -> Iterator[Path]:
+def new_folder(name: str, marker: str = CONFIG) -> Iterator[Path]:
     """A place to write, whose files move into the folder when the block ends. It is inside, as that may be a mount."""
     if "://" in name:
         raise ConfigError("to is a URL, but must be a folder on this machine. Export there, and then upload it.")
@@ -33,7 +33,7 @@ def new_folder(name: str) -> Iterator[Path]:
         staging.mkdir()
         try:
             yield staging
-            commit(staging, folder, marker=CONFIG, check=lambda: _refuse_if_taken(folder))
+            commit(staging, folder, marker=marker, check=lambda: _refuse_if_taken(folder))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
@@ -70,6 +70,13 @@ def write_tensors(tensors: Iterable[tuple[str, "Tensor"]], folder: Path) -> None
     for number, file in enumerate(files):
         (folder / f"{number}.safetensors").rename(folder / file)
         shutil.copymode(folder / INDEX, folder / file)  # the library lets only the owner read
+
+
+def write_adapter(tensors: dict[str, "Tensor"], config: dict[str, Any], folder: Path) -> None:
+    from safetensors.torch import save
+
+    (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
+    write_json(folder / ADAPTER_CONFIG, config)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

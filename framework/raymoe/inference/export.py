@@ -2,16 +2,18 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from raymoe.config import ConfigError, sizes
+from raymoe.config.lora import factor_names
+from raymoe.hf.adapter import as_peft
 from raymoe.hf.conversion import Conversion, first_names, usual_listing
 from raymoe.hf.load import Place, decoder_places
-from raymoe.hf.published import describe
+from raymoe.hf.published import architecture_of, describe
 from raymoe.hf.routing import is_routing_bias
 from raymoe.hf.shards import QUANTISED, SINGLE, Listing, Shards
 from raymoe.hf.skeleton import find_blocks, skeleton
@@ -31,6 +33,7 @@ class Export:
         self._saved, self._source, self._read = saved, saved.source(), WeightReader(saved, step)
         self._chosen = {"fp32": torch.float32, "bf16": torch.bfloat16}.get(precision)
         self._whole = skeleton(config)
+        self._tuning = architecture_of(saved.config.model, self._source).tuning(saved.config)
         self._listing = self._as_the_source() or usual_listing(self._whole, self._usual_type())
         self.dtype = self._chosen or TYPES[_commonest(self._listing)]
 
@@ -42,12 +45,38 @@ class Export:
             needed = {places[name].parameter for names in targets for name in names}
             held = {name: torch.empty_like(shapes[name], device="cpu") for name in needed}
             self._read(held)
+            self._merge(held)
             for unit, names in zip(units, targets, strict=True):
                 ours = {name: places[name].of(held[places[name].parameter]) for name in names}
                 for name, tensor in conversion.store(unit, ours).items():
                     yield name, self._typed(name, tensor, is_routing_bias(unit.target))
             del held, ours, tensor  # before the next block is read
         yield from self._carried()
+
+    def adapter(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """LoRA's factors as PEFT names them, and its adapter_config.json."""
+        places, _ = self._places(Conversion(self._whole, self._listing))
+        adapted, pairs = self._tuning.adapted, {}
+        factors = self._factors(adapted)
+        for name, _ in self._whole.named_parameters():
+            if (place := places[name]).parameter in adapted:  # the parts of a fused matrix share its first factor
+                a, b = (factors[each].to(self._chosen or torch.float32) for each in factor_names(place.parameter))
+                pairs[name] = a, place.of(b)
+        return as_peft(pairs, self._saved.config.lora, self._source)
+
+    def _factors(self, matrices: Iterable[str]) -> dict[str, Tensor]:
+        names = [factor for name in matrices for factor in factor_names(name)]
+        factors = {name: torch.zeros(self._tuning.factors[name], dtype=torch.float64) for name in names}
+        self._read(factors)
+        return factors
+
+    def _merge(self, held: dict[str, Tensor]) -> None:
+        adapted = {name: matrix for name, matrix in self._tuning.adapted.items() if name in held}
+        factors = self._factors(adapted) if adapted else {}
+        for name, matrix in adapted.items():
+            weight = held[name].mT if matrix.is_transposed else held[name]
+            a, b = (factors[each].to(weight.dtype) for each in factor_names(name))
+            (weight.addmm_ if weight.dim() == 2 else weight.baddbmm_)(b, a, alpha=self._saved.config.lora.scale)
 
     def _places(self, conversion: Conversion) -> tuple[dict[str, Place], dict[str, Tensor]]:
         """Where the checkpoint has each of the model's tensors, and its own tensors on the meta device."""

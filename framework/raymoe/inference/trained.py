@@ -86,6 +86,7 @@ def load_model(
 def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, streaming: bool) -> torch.nn.Module:
     read = WeightReader(saved, step)
     model = new_model(config, None if config.model.is_decoder else saved.source())
+    vars(model)["reads_weights"] = not config.model.is_decoder  # as a family's code for generation may
     dtype = torch.float64 if config.train.precision == "fp64" else torch.float32
     names = {module: name for name, module in model.named_modules()}
     streamed: set[str] = set()
@@ -96,7 +97,7 @@ def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, st
 
         def resize(shapes: Mapping[str, torch.Size]) -> None:
             for name, each in parameters.items():
-                each.data = each.new_empty(shapes.get(name, 0))
+                each.data = each.new_zeros(shapes.get(name, 0))
 
         def fetch(*_: object) -> None:
             resize(shapes)
@@ -107,7 +108,7 @@ def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, st
         block.register_forward_pre_hook(fetch)
         block.register_forward_hook(lambda *_: resize({}))
 
-    if config.model.is_decoder and not (streaming or config.model.targets()):
+    if config.model.is_decoder and not (streaming or config.model.targets() or config.freezes):
         model.to(dtype).to_empty(device=device)  # drawing a large model's weights takes longer than loading them
     else:  # it may have buffers that no checkpoint holds
         give_values(model, config, device, dtype, None, False, stream if streaming else lambda block: None)

@@ -1,11 +1,15 @@
 """What the trainer asks of any model. docs/extending.md says it from the user's side."""
 
+import re
 from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raymoe.config.tuning import Matrix
+from raymoe.moe.experts import RoutedExperts
 from raymoe.moe.layer import MoELayer
+from raymoe.ops.linear import Linear
 
 
 class ModelOutput(NamedTuple):
@@ -42,3 +46,25 @@ def moe_layers(model: nn.Module) -> dict[MoELayer, int]:
     homes = {part: index for index, block in enumerate(blocks_of(model)) for part in block.modules()}
     by_block = {layer: homes[layer] for layer in layers if layer in homes}
     return by_block if len({*by_block.values()}) == len(layers) else {layer: at for at, layer in enumerate(layers)}
+
+
+def adaptable_matrices(model: nn.Module) -> dict[str, Matrix]:
+    """By the names of their parameters. A subclass of `nn.Linear` may compute anything, so is left out."""
+    inside = {module for block in blocks_of(model) for module in block.modules()}
+    inside -= {module for layer in moe_layers(model) for module in layer.chooser.modules()}
+    found = {}
+    for path, module in model.named_modules():
+        if module in inside and isinstance(module, RoutedExperts):
+            found |= {
+                f"{path}.{name}": Matrix("experts", True, module.is_transposed) for name in module.projections.values()
+            }
+        elif (
+            module in inside
+            and (type(module) is nn.Linear or isinstance(module, Linear))
+            and min(module.weight.shape) > 1
+        ):
+            local = re.sub(r".*?\.\d+\.", "", path, count=1)
+            is_mlp = re.search(r"mlp|feed_forward|ffn|shared|moe|(up|down)_proj", local) and "att" not in local
+            may_narrow = isinstance(module, Linear) and not getattr(model, "reads_weights", False)
+            found[f"{path}.weight"] = Matrix("mlp" if is_mlp else "attention", may_narrow)
+    return found

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self, cast
 
 import torch
@@ -13,11 +13,12 @@ from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
 from raymoe.config import ConfigError, MoEConfig
+from raymoe.config.lora import factor_names
 from raymoe.config.seeds import derive_seed
 from raymoe.moe.dispatch import Dispatcher, ExpertTable, Routes
 from raymoe.moe.plan import plan_routes
 from raymoe.ops.experts import Kernel, choose_kernel
-from raymoe.ops.linear import Linear, compute_type, linear
+from raymoe.ops.linear import Linear, as_operand, compute_type, linear
 from raymoe.parallel.mesh import ExpertShard
 from raymoe.parallel.meter import Meter
 
@@ -38,13 +39,17 @@ def _under_present_autocast(function: Callable[[], Tensor], device: str) -> Call
 class Computation(NamedTuple):
     """How one call computes the experts that this worker holds."""
 
-    kernel: Kernel  # of the rows, the gates, the plan and the stacks
-    stacks: Sequence[Tensor]
+    kernel: Kernel  # of the rows, the gates, the plan, and the stacks by name
+    stacks: dict[str, Tensor]
     takes_parts: bool = True  # whether it can be given only some of the experts, as slices of the stacks
 
 
 class RoutedExperts(ExpertShard):
     """All of a layer's routed experts, or after `shard` one worker's. Each parameter stacks them on its first axis."""
+
+    projections: dict[str, str]  # the names of the stacks of matrices, by their side: "in" and "out"
+    is_transposed = False  # whether they are stored as [E, inputs, outputs]
+    lora_scale: float
 
     def hold(self, experts: int, kernel: str, overlap: bool = True) -> None:
         """Not in `__init__`, since a module that exists already may become one of these."""
@@ -55,6 +60,15 @@ class RoutedExperts(ExpertShard):
 
     def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
         raise NotImplementedError
+
+    def factors(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """LoRA's, as a kernel names them."""
+        found = {}
+        for side, name in self.projections.items():
+            a, b = (getattr(self, each, None) for each in factor_names(name))
+            if a is not None and b is not None:
+                found |= {f"a_{side}": a.to(dtype), f"b_{side}": (b * self.lora_scale).to(dtype)}
+        return found
 
     def shard(self, group: ProcessGroup | None) -> None:
         """Keeps only this worker's share of the experts."""
@@ -112,11 +126,12 @@ class RoutedExperts(ExpertShard):
 
         def compute(routes: Routes, *weights: Tensor) -> Tensor:
             self.meter.routes += len(routes.gates)
-            return kernel(*routes, *weights)
+            return kernel(*routes, **dict(zip(named, weights, strict=True)))
 
         with torch.autocast(tokens.device.type, enabled=False), record_function("raymoe.experts"):
             x = tokens.to(dtype).contiguous()
-            kernel, stacks, takes_parts = self.computation(tokens.device, dtype)
+            kernel, named, takes_parts = self.computation(tokens.device, dtype)
+            stacks = list(named.values())
             gates = gates.to(torch.promote_types(dtype, torch.float32))
             if self.group is None:
                 plan, request = plan_routes(expert_ids, len(self.ids), served)
@@ -146,6 +161,7 @@ class Experts(RoutedExperts):
         super().__init__()
         self.hold(config.experts, config.kernel, overlap)
         self._place(group)
+        self.projections = {"in": "w_in", "out": "w_out"}
         self.w_in = nn.Parameter(torch.empty(len(self.ids), 2 * config.hidden, width))  # the gate's rows, then the up's
         self.w_out = nn.Parameter(torch.empty(len(self.ids), width, config.hidden))
 
@@ -155,8 +171,8 @@ class Experts(RoutedExperts):
             draw_(self.w_out.detach()[slot], derive_seed(seed, "out", expert), output_gain)
 
     def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
-        stacks = [stack.to(dtype).contiguous() for stack in (self.w_in, self.w_out)]
-        return Computation(choose_kernel(self.kernel, device, dtype, len(self.ids)), stacks)
+        stacks = {"w_in": as_operand(self.w_in, dtype), "w_out": as_operand(self.w_out, dtype)}
+        return Computation(choose_kernel(self.kernel, device, dtype, len(self.ids)), stacks | self.factors(dtype))
 
 
 class _WholeAndParts(torch.autograd.Function):
@@ -179,7 +195,7 @@ class _Projection(Linear):
     """Computes in the type of its input, as the routed experts do."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.to(compute_type(x)))
+        return linear(x, as_operand(self.weight, compute_type(x)))
 
 
 class SharedExperts(nn.Module):

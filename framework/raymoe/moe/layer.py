@@ -54,7 +54,11 @@ class MoELayer(nn.Module):
         experts = self.router.config.experts
         if load.shape != (experts,):
             raise ValueError(f"load must be [experts] = ({experts},), not {tuple(load.shape)}.")
-        self.router.rebalance(load)
+        weights = list(self.chooser.parameters())
+        if not weights or any(each.requires_grad for each in weights):
+            self.router.rebalance(load)
+        else:  # a frozen router keeps its choices
+            self.router.note_shares(load)
 
     def forward(
         self, x: Tensor, padding: Tensor | None = None, *given: Tensor, taken: Tensor | None = None

@@ -77,10 +77,14 @@ class Router(nn.Module):
     @torch.no_grad()
     def rebalance(self, load: Tensor) -> None:
         """Moves the state, once a step, by the [E] requests of the global batch. With no requests it stays."""
-        total = load.sum()
         if self.balance_bias is not None:  # in integers, so that every layout sees the same side of the mean
-            self.balance_bias.add_((total - len(load) * load).sign(), alpha=self.config.bias_rate)
+            self.balance_bias.add_((load.sum() - len(load) * load).sign(), alpha=self.config.bias_rate)
+        self.note_shares(load)
+
+    def note_shares(self, load: Tensor) -> None:
+        """For the next step's balancing loss."""
         if (share := self.balance_share) is not None:
+            total = load.sum()
             share.copy_(torch.where(total > 0, load.to(share.dtype) / total, share))
 
     def forward(self, tokens: Tensor, row: Tensor, rows: int) -> Routing:

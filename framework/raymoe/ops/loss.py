@@ -31,7 +31,8 @@ class _ChunkedLoss(torch.autograd.Function):
         x, w = hidden.to(dtype), weight.to(dtype)
         total = hidden.new_zeros((), dtype=wide)
         if train:
-            grad_x, grad_w = torch.empty_like(x), torch.zeros_like(weight, dtype=wide)
+            grad_x = torch.empty_like(x)
+            grad_w = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
             ctx.save_for_backward(hidden, weight, targets, grad_x, grad_w)
         rows = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
         for start in range(0, len(x), rows):
@@ -41,9 +42,9 @@ class _ChunkedLoss(torch.autograd.Function):
             if train:
                 grad_logits = log_probs.exp_().scatter_add_(1, target, total.new_full(target.shape, -1)).to(dtype)
                 grad_x[start : start + rows] = matmul(grad_logits, w)
-                if dtype == wide:
+                if grad_w is not None and dtype == wide:
                     grad_w.addmm_(grad_logits.T, chunk)
-                else:
+                elif grad_w is not None:
                     grad_w += grad_logits.T @ chunk
                 del grad_logits
             del log_probs  # before the next chunk's are made
@@ -55,4 +56,4 @@ class _ChunkedLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             grads = backward_through(lambda x, w: plain_cross_entropy(x, w, targets), (hidden, weight), grad)
             return *grads, None, None, None
-        return grad_x.to(hidden.dtype) * grad, grad_w * grad, None, None, None
+        return grad_x.to(hidden.dtype) * grad, None if grad_w is None else grad_w * grad, None, None, None

@@ -34,7 +34,7 @@ def predict(config: Config, plan: PlanConfig, architecture: Architecture | None 
     time = step_time(work, sent, memory.weights, plan)
     rate = config.train.global_batch * config.model.seq_len / time.total
     peak = config.cluster.workers * plan.peak_flops(work.precision)
-    mfu = rate * work.architecture.sizes.flops_per_token / peak
+    mfu = rate * work.tuned.flops_per_token / peak
     fits = memory.total <= plan.usable_bytes
     return Prediction(config, work.precision, memory, fits, Traffic.of(sent), time, rate, mfu)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from raymoe.config.hardware import LOGITS_PER_CHUNK
+from raymoe.config.sizes import Counts
 from raymoe.plan.workload import Branch, Workload
 
 INTEGER = 8  # bytes of a value of a coupled stream
@@ -28,10 +29,7 @@ class Memory(NamedTuple):
 
 
 def peak_memory(work: Workload) -> Memory:
-    weights, trained = (
-        _weights(work),
-        _held(work, work.trained.dense, work.trained.experts / work.config.parallel.expert),
-    )
+    weights, trained = _weights(work), _share(work, work.tuned.trained)
     moments = [
         Memory(
             weights,
@@ -54,6 +52,8 @@ def _moments(work: Workload) -> Iterator[tuple[float, float, float]]:
     tables = table * (1 if model.tie_embeddings else 2)
     # FSDP keeps the tables gathered all through a micro-batch, and reduces their gradients only at its end.
     gathered = tables if _sharded(work) else 0
+    kinds = work.tuned.kinds
+    table *= "head" in kinds  # from here on, its gradient
     # The output projection's gradient comes first. It waits for FSDP, or for that of the embedding that it is tied to.
     waits = _sharded(work) or model.tie_embeddings
     gradients, waiting = (0.0, table) if waits else (float(table), 0)
@@ -67,14 +67,15 @@ def _moments(work: Workload) -> Iterator[tuple[float, float, float]]:
         scratch = branch.scratch + stream * (2 if integers else 1)  # with the streams' gradients
         if model.memory == "reversible":
             scratch += integers + stream  # the streams as they are rewound, and the branch's input
-        new = weights * work.narrow  # the gradients, before they are widened or added to `.grad`
+        learning = branch.dense * ("dense" in kinds), branch.experts * ("experts" in kinds)
+        new = sum(learning) * work.narrow  # the gradients, before they are widened or added to `.grad`
         fresh = branch.saved if branch.rerun else 0
         whole = weights * work.wide if _sharded(work) and (work.config.replicas > 1 or not branch.experts) else 0
         yield gradients, activations + fresh, gathered + waiting + whole + scratch + new
         if whole:  # FSDP copies what it gathers out of a buffer, and experts once more to put their rows in order
             yield gradients, activations, gathered + waiting + whole * (3 if branch.experts else 2)
         activations -= _kept(work, branch)
-        gradients += _held(work, branch.dense, branch.experts)
+        gradients += _held(work, *learning)
 
     if _sharded(work):
         yield _weights(work), 0, 2 * tables  # their gradients, beside the gathered weights and then a buffer to reduce
@@ -88,8 +89,11 @@ def _sharded(work: Workload) -> bool:
 
 
 def _weights(work: Workload) -> float:
-    size = work.architecture.sizes
-    return _held(work, size.dense, size.experts / work.config.parallel.expert)
+    return _share(work, work.tuned.held) - _share(work, work.tuned.narrow) * (1 - 2 / work.wide)
+
+
+def _share(work: Workload, counts: Counts) -> float:
+    return _held(work, counts.dense, counts.experts / work.config.parallel.expert)
 
 
 def _held(work: Workload, dense: float, experts: float) -> float:
@@ -121,7 +125,7 @@ def _loss(work: Workload, table: float) -> float:
 
 def _bucket(work: Workload, chain: list[Branch], table: float) -> float:
     """The flat copy of gradients that one all-reduce takes. It closes on the first parameter that fills it."""
-    config, size = work.config, work.architecture.sizes
+    config, size = work.config, work.tuned.trained
     limit = config.parallel.bucket_mb * 2**20
     dense = min(work.wide * size.dense, limit + table) if config.cluster.workers > 1 else 0
     largest = work.wide * max(branch.experts for branch in chain) * 2 / 3

@@ -42,18 +42,25 @@ class StepTime(NamedTuple):
 
 
 def transfers(work: Workload) -> list[Transfer]:
-    config, model, size = work.config, work.config.model, work.architecture.sizes
+    config, model, size = work.config, work.config.model, work.tuned
     found = [_tokens(work)] if config.parallel.expert > 1 and model.moe_layers else []
     times = work.micro_batches
-    for parameters, kept, units, workers, stride in (
-        (size.dense, work.architecture.outer.dense_size, len(work.branches) + 1, config.cluster.workers, 1),
-        (size.experts / config.parallel.expert, 0, model.moe_layers, config.replicas, config.parallel.expert),
+    for (parameters, trained, narrow), kept, units, workers, stride in zip(
+        zip(size.held, size.trained, size.narrow, strict=True),
+        (work.architecture.outer.dense_size, 0),
+        (len(work.branches) + 1, model.moe_layers),
+        (config.cluster.workers, config.replicas),
+        (1, config.parallel.expert),
+        strict=True,
     ):
-        whole = parameters * work.wide
+        whole, weights = trained * work.wide / stride, (parameters * work.wide - narrow * (work.wide - 2)) / stride
         lap = whole * (workers - 1) / workers  # a ring gathers or reduces in one lap, and all-reduces in two
-        if lap and config.parallel.shard:  # for each micro-batch: gather for forward, gather for backward, reduce
+        if (
+            weights and workers > 1 and config.parallel.shard
+        ):  # for each micro-batch: gather for forward, gather for backward, reduce
             gathers = times * (2 * units - bool(kept))  # what lies outside the blocks stays gathered for backward
-            found.append(Transfer("gather", times * lap * (2 - kept / parameters), gathers, workers, stride))
+            gathered = (2 * weights - kept * work.wide) * (workers - 1) / workers
+            found.append(Transfer("gather", times * gathered, gathers, workers, stride))
             found.append(Transfer("reduce_scatter", times * lap, times * units, workers, stride))
         elif lap:
             buckets = min(2 * units, 1 + whole // (config.parallel.bucket_mb * 2**20))  # a matrix is never cut
@@ -76,13 +83,16 @@ def step_time(work: Workload, transfers: list[Transfer], held_bytes: float, plan
     rate = plan.efficiency * plan.peak_flops(work.precision)
     loss_flops = 6 * work.tokens * work.architecture.outer.matrix_size
     micro_batch_s = (loss_flops + sum((3 + branch.rerun) * branch.flops for branch in chain)) / rate
+    learning = work.tuned.flops_per_token / work.architecture.sizes.flops_per_token
+    micro_batch_s -= (1 - learning) * (loss_flops + sum(3 * branch.flops for branch in chain)) / rate
     backward_s = sum((2 + branch.rerun) * branch.flops for branch in chain) / rate
 
     # A cast reads and writes each value: once for each forward, and once for the gradient. A sum touches it 3 times.
     casting = work.wide + work.cast if work.cast else 0
     moved = sum((branch.dense + branch.experts) * ((2 + branch.rerun) * casting + 3 * work.wide) for branch in chain)
     update = 10 * held_bytes  # the norm reads 1, clipping reads and writes 2, Adam reads 4 and writes 3
-    weights_s = (work.micro_batches * moved + update) / (plan.bandwidth_efficiency * plan.memory_bytes_per_s)
+    share = sum(work.tuned.trained) / sum(work.tuned.held)
+    weights_s = share * (work.micro_batches * moved + update) / (plan.bandwidth_efficiency * plan.memory_bytes_per_s)
 
     def seconds(*purposes: str) -> float:
         return sum(_seconds(transfer, plan) for transfer in transfers if transfer.purpose in purposes)

@@ -8,9 +8,10 @@ import functools
 import math
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
+from typing import Literal
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.sizes import Architecture, Part, Sizes
+from raymoe.config.sizes import Architecture, Part, Tuned
 from raymoe.hf.published import architecture_of
 
 INDEX = 8  # bytes
@@ -71,8 +72,12 @@ class Workload:
         return self.routes * (1 - 1 / self.config.parallel.expert)
 
     @functools.cached_property
-    def trained(self) -> Sizes:
-        return self.architecture.trained(None if self.config.model.targets() else self.config.train)
+    def tuned(self) -> Tuned:
+        return self.architecture.tuned(Config() if self.config.model.targets() else self.config)
+
+    def weight_cast(self, kind: Literal["dense", "experts"]) -> float:
+        """As `cast`, for such a weight. One that is held in bf16 needs none."""
+        return self.cast * (1 - getattr(self.tuned.narrow, kind) / max(getattr(self.tuned.held, kind), 1))
 
     @property
     def moe(self) -> Branch:
@@ -113,7 +118,7 @@ def _attention(work: Workload, part: Part) -> Branch:
         saved += T * work.wide * (Q + K)  # the norms' inputs, widened
     scratch = T * work.narrow * (2 * Q + 2 * K)  # gradients of the mixed values, and of q, k, v
     flops = T * (2 * weights + work.architecture.attention_flops)
-    return Branch(weights, 0, flops, saved + work.cast * weights, scratch, _reruns(work, "attention"))
+    return Branch(weights, 0, flops, saved + work.weight_cast("dense") * weights, scratch, _reruns(work, "attention"))
 
 
 def _any_block(work: Workload, part: Part) -> Branch:
@@ -123,14 +128,23 @@ def _any_block(work: Workload, part: Part) -> Branch:
     normed = sum(shape[0] for name, shape in part.others.items() if "norm" in name)
     saved = T * (2 * work.narrow * outputs + 3 * work.wide * normed)  # a product, and what is made of it
     flops = T * (2 * weights + work.architecture.attention_flops)
-    return Branch(weights, 0, flops, saved + work.cast * weights, T * work.narrow * outputs, _reruns(work, "attention"))
+    return Branch(
+        weights,
+        0,
+        flops,
+        saved + work.weight_cast("dense") * weights,
+        T * work.narrow * outputs,
+        _reruns(work, "attention"),
+    )
 
 
 def _mlp(work: Workload, part: Part) -> Branch:
     T, (D, H), weights = work.tokens, part.matrices["out.weight"], part.matrix_size
     saved = T * work.narrow * (D + 4 * H)  # normed input; a, b, silu(a) and their product
     scratch = T * work.narrow * 2 * H
-    return Branch(weights, 0, 2 * T * weights, saved + work.cast * weights, scratch, _reruns(work, "experts"))
+    return Branch(
+        weights, 0, 2 * T * weights, saved + work.weight_cast("dense") * weights, scratch, _reruns(work, "experts")
+    )
 
 
 def _moe(work: Workload, part: Part) -> Branch:
@@ -140,7 +154,9 @@ def _moe(work: Workload, part: Part) -> Branch:
     held, one_expert = E // parallel.expert, part.expert_size // E
     weights, arrived = held * one_expert, work.rows * D * work.narrow
 
-    saved: float = T * (work.wide + work.cast) * D + work.cast * weights  # the router's input, and the casts
+    saved: float = (
+        T * (work.wide + work.cast) * D + work.weight_cast("experts") * weights
+    )  # the router's input, and the casts
     saved += T * work.wide * 3 * E  # logits, scores and the balancing loss's shares
     saved += work.routes * (2 * H * work.narrow + 3 * INDEX + 2 * work.wide)  # up-projections, indices and gates
     saved += arrived
@@ -163,7 +179,9 @@ def _moe(work: Workload, part: Part) -> Branch:
     }[work.kernel]
     scratch += arrived  # the results' gradients
     if split:
-        scratch += work.narrow * weights  # the arrived routes and the local ones each make a gradient
+        scratch += (
+            work.narrow * weights * ("experts" in work.tuned.kinds)
+        )  # the arrived routes and the local ones each make a gradient
     elif parallel.expert > 1:  # the arrived tokens are joined to the local ones, and so are their gradients
         saved += T * D * (work.narrow - work.cast)
         scratch += T * D * work.narrow

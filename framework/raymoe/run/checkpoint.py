@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import secrets
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from raymoe.config import Config, ConfigError, TrainingError
+from raymoe.config.lora import is_factor
 from raymoe.parallel.mesh import local_part
 from raymoe.run.io_group import IOGroup, in_background
 from raymoe.run.saved import SavedRun
@@ -74,6 +76,7 @@ class Checkpoints:
         self.healthy = 0  # as in a CheckpointInfo
         self._warnings: list[str] = []
         self._plan: Plan | None = None
+        self._frozen: dict[str, Any] | None = None  # as in a manifest, once the constant tensors are stored
         self._snapshot = Snapshot(trainer.device)
         self._saving: Future[None] | None = None
         self._abandoned = False
@@ -148,16 +151,18 @@ class Checkpoints:
             return None
         self.wait()
         surplus, tensors = self._keep(labels), self._trainer.tensors()
+        constant = {name: tensors.pop(name) for name in sorted(self._trainer.constant)}
+        frozen = (Plan(constant, self._group), constant) if constant and not self._frozen else None
         # An optimizer may add to its state, at the same step on all workers.
         if self._plan is None or self._plan.keys != tensors.keys():
             self._plan, self._snapshot = Plan(tensors, self._group), Snapshot(self._trainer.device)
         plan = self._plan
         parts = [local_part(tensors[name].detach()) for name in plan.names]
         if final or not config.checkpoint.background:
-            self._write(plan, parts, label, progress, surplus)
+            self._write(plan, parts, label, progress, surplus, frozen)
         else:
-            self._snapshot.take(parts, [name in self._trainer.constant for name in plan.names])
-            self._saving = in_background(lambda: self._write(plan, self._snapshot, label, progress, surplus))
+            self._snapshot.take(parts)
+            self._saving = in_background(lambda: self._write(plan, self._snapshot, label, progress, surplus, frozen))
         return self._store.folder(step)
 
     def load_newest(self) -> list[str]:
@@ -197,7 +202,10 @@ class Checkpoints:
 
     def _load(self, step: int) -> None:
         def read(tensors: dict[str, Tensor], optional: Collection[str]) -> None:
-            stored = read_tensors(self._store.folder(step), tensors, optional, self._group.alive)
+            stored, *frozen = read_tensors(self._store.folders(step), tensors, optional, self._group.alive)
+            shared, now = self._store.manifest(step)["frozen"], self._trainer.config.train.frozen_precision
+            if frozen and (set(frozen[0]), shared["precision"]) == (self._trainer.constant, now):  # a fork's may differ
+                self._frozen = shared
             if lost := {name.partition(".")[0] for name in stored} - {name.partition(".")[0] for name in tensors}:
                 raise ValueError(f"the optimizer does not make its `{min(lost)}` at its first step")
 
@@ -243,18 +251,27 @@ class Checkpoints:
         return True
 
     def _write(
-        self, plan: Plan, parts: Iterable[Tensor], label: CheckpointInfo, progress: dict[str, Any], surplus: list[int]
+        self,
+        plan: Plan,
+        parts: Iterable[Tensor],
+        label: CheckpointInfo,
+        progress: dict[str, Any],
+        surplus: list[int],
+        frozen: tuple[Plan, dict[str, Tensor]] | None,
     ) -> None:
         store, group, folder = self._store, self._group, self._store.folder(label.step)
 
         def commit() -> None:
             if not self._abandoned:
                 self._may_write()
-                store.commit(label, progress, plan.write_index(folder, shards))
+                store.commit(label, progress, plan.write_index(folder, shards), self._frozen)
                 self._prune(surplus)
+                if self._frozen or self._trainer.config.run.fork_from:
+                    store.remove_unused_frozen()
 
         try:
             group.agree(self._before_writing)
+            self._frozen = self._write_frozen(*frozen) if frozen else self._frozen
             shards = group.gather(group.agree(lambda: plan.write_shard(folder, parts)))
             group.on_rank_zero(commit)
         except OSError as error:
@@ -266,6 +283,15 @@ class Checkpoints:
                 f"Could not save step {label.step} in {store.root}: {reason(error)}. Earlier checkpoints are whole."
                 " Check that there is room, and that every worker can write there."
             ) from error
+
+    def _write_frozen(self, plan: Plan, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """From the live tensors, which no step changes. A new name, since an older set may still be in use."""
+        group = self._group
+        folder = self._store.frozen / group.on_rank_zero(lambda: secrets.token_hex(4))
+        parts = (local_part(tensors[name].detach()) for name in plan.names)
+        shards = group.gather(group.agree(lambda: plan.write_shard(folder, parts)))
+        files = group.on_rank_zero(lambda: plan.write_index(folder, shards))
+        return {"name": folder.name, "precision": self._trainer.config.train.frozen_precision, "files": files}
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -289,9 +315,11 @@ class WeightReader:
         if fault := store.damage(step):
             others = ", ".join(str(label.step) for label in store.infos() if label.step != step) or "none"
             raise ConfigError(f"{self._folder} is damaged: {fault}. Other steps: {others}.")
+        self._folders, self._is_fork = store.folders(step), bool(saved.config.run.fork_from)
 
     def __call__(self, tensors: dict[str, Tensor]) -> None:
-        try:
-            read_tensors(self._folder, {f"model.{name}": each for name, each in tensors.items()})
+        named = {f"model.{name}": each for name, each in tensors.items()}
+        try:  # a fork's first checkpoint is its parent's, which may have had no LoRA
+            read_tensors(self._folders, named, [name for name in named if self._is_fork and is_factor(name)])
         except (OSError, ValueError) as error:
             raise ConfigError(f"Could not load {self._folder}: {reason(error)}.") from error

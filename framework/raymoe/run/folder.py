@@ -26,6 +26,7 @@ from raymoe.run.derived_keys import derive_keys
 from raymoe.run.fork import ForkPoint, find_fork_point
 from raymoe.run.history import History
 from raymoe.run.keys import (
+    FROZEN_PRECISION,
     ROLES,
     changed_keys,
     changed_results,
@@ -116,6 +117,7 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
 
     # Resume, fork or start. A run that has neither logged nor saved a step counts as new.
     resumed = saved if saved and saved.has_begun else None
+    may_widen = config.train.frozen_precision == AUTO and not resumed
     config = resolve_auto(config, resumed, reached)
     if resumed:
         config = _check_resumable(config, resumed)
@@ -124,7 +126,13 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
             notices.append(_check_may_start_again(resumed))
     fork = find_fork_point(config) if config.run.fork_from and not (resumed and store.steps()) else None
     source, tokenizer = _source_and_tokenizer(config, resumed if infos else None, fork)
+    if may_widen and source and not source.record.get("in_bf16", True):  # whatever its config says
+        config = config.with_keys({FROZEN_PRECISION: "full"})
+    if source and fork and not fork.parent.keeps_its_base:
+        source.record["base_changed"] = True
     check_layout(config, source)
+    if config.lora.rank and not (resumed or fork or config.model.starts_pretrained or config.model.custom):
+        notices.append("lora.rank freezes weights that were drawn at random. Set model.init_from or run.fork_from.")
     notices += _source_notices(config, source) if source and not (resumed or fork) else []
     corpus = _corpus(config, resumed, fork, tokenize, tokenizer, inherited)
     config = fill_auto(config, corpus.resolved_keys())

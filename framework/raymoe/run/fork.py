@@ -33,11 +33,14 @@ class ForkPoint:
             manifest = source.manifest(self.step)
             for name in manifest["files"]:
                 (source.folder(self.step) / name).copy_to(store.folder(self.step) / name)
+            frozen = manifest["frozen"]
+            for name in frozen["files"] if frozen else ():
+                (source.frozen / frozen["name"] / name).copy_to(store.frozen / frozen["name"] / name)
             write_stored(index := store.folder(self.step) / INDEX, "index", read_index(index))
             progress = manifest["progress"] | {"skipped_in_a_row": 0, "stopped": False, "callbacks": {}}
             if not corpus.trained_on & self.parent.corpus_handle().trained_on:
                 progress["position"] = 0  # so that it meets each new row once first
-            store.commit(CheckpointInfo(self.step), progress, manifest["files"] | {INDEX: checksum(index)})
+            store.commit(CheckpointInfo(self.step), progress, manifest["files"] | {INDEX: checksum(index)}, frozen)
         except (OSError, ValueError) as error:
             raise ConfigError(f"Could not copy {source.folder(self.step)} to {store.root}: {reason(error)}.") from error
 
@@ -75,6 +78,7 @@ def incompatible_keys(parent: Config, fork: Config) -> list[str]:
         "model.depth.skip": bool(old.depth.skip and new.depth.skip),
         "model.moe.bias_rate": new.moe.bias_rate > 0,  # a new bias starts at zero, but a learned one cannot be dropped
     }
+    harmless |= dict.fromkeys(fork.lora.flat(), not parent.lora.rank)  # likewise for LoRA's updates
     return [name for name in changed_keys(parent, fork) if ROLES[name] is Role.WEIGHTS and not harmless.get(name)]
 
 

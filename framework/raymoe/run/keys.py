@@ -12,6 +12,7 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Role, value_types
+from raymoe.config.run import LORA
 from raymoe.config.sizes import Architecture
 from raymoe.hf.published import architecture_of, describe
 from raymoe.hf.source import Source
@@ -19,7 +20,7 @@ from raymoe.run.saved import SavedRun, find_run, parse_fork_from, read_run
 from raymoe.storage import StoragePath
 
 ROLES = Config.roles()
-BALANCE, Z_WEIGHT = "model.moe.balance_weight", "model.moe.z_weight"
+BALANCE, Z_WEIGHT, FROZEN_PRECISION = "model.moe.balance_weight", "model.moe.z_weight", "train.frozen_precision"
 
 
 def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,6 +102,8 @@ def resolve_auto(config: Config, resumed: SavedRun | None, reached: int = 0) -> 
         if config.model.pretrained and not published.dense:  # its routers were shaped by no other loss
             weights = {name: float(weight or 0) for name, weight in weights.items()}
         config = fill_auto(config, {name: weight for name, weight in weights.items() if weight is not None})
+    if config.freezes and config.model.starts_pretrained and config.train.frozen_precision == AUTO:
+        config = fill_auto(config, {FROZEN_PRECISION: "bf16"} if Source(config.model.init_from or "").is_narrow else {})
     return config.resolved()
 
 
@@ -135,11 +138,14 @@ def _inherited(parent: Config, fork: Config) -> dict[str, Any]:
     """How the parent cut and split its data says nothing of other data. Its files under another path are known only
     once they are read."""
     old, new = ({source.path for source in each.data.absolute().named_sources().values()} for each in (parent, fork))
-    return {
+    inherited = {
         name: value
         for name, value in parent.flat().items()
         if decides_result(name) and (old & new or not name.startswith("data."))
     }
+    if (parent.lora, parent.train.freeze) != (fork.lora, fork.train.freeze):  # it may freeze what the parent trained
+        inherited[FROZEN_PRECISION] = "full"
+    return inherited | (LORA if fork.lora.rank and not parent.lora.rank else {})
 
 
 def fill_auto(config: Config, given: Mapping[str, Any]) -> Config:

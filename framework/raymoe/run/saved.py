@@ -53,6 +53,13 @@ class SavedRun:
         """The step of the newest checkpoint, or 0."""
         return max((info.step for info in CheckpointStore(self.dir).infos()), default=0)
 
+    @property
+    def keeps_its_base(self) -> bool:
+        """Whether nothing but LoRA's factors has trained since the weights were published."""
+        config, source = self.config, self.source()
+        only_factors = config.lora.rank and not (config.lora.unfrozen or config.data.new_tokens)
+        return bool(only_factors and config.model.pretrained and source and not source.record.get("base_changed"))
+
     def records(self) -> list[dict[str, Any]]:
         return History(self.dir).records()
 

@@ -57,11 +57,12 @@ def checksum(file: StoragePath) -> int:
 
 
 class CheckpointStore:
-    """`checkpoints/` and `set-aside/` in a run's folder. It knows files, and nothing of the tensors in them."""
+    """`checkpoints/`, `frozen/` and `set-aside/` in a run's folder. It knows files, and not their tensors."""
 
     def __init__(self, run_dir: StoragePath | Path) -> None:
         self.root = StoragePath(run_dir) / "checkpoints"
         self.aside = StoragePath(run_dir) / "set-aside"
+        self.frozen = StoragePath(run_dir) / "frozen"  # a folder for each set of tensors that checkpoints share
         self.none_healthy = self.aside / "none-healthy"  # marks a run that has set all aside, until it starts again
 
     def folder(self, step: int) -> StoragePath:
@@ -79,7 +80,8 @@ class CheckpointStore:
         manifest = read_stored(self.folder(step) / MANIFEST, "checkpoint")
         if manifest["progress"]["step"] != step:
             raise ValueError(f"{MANIFEST} is of another step")
-        if not all(re.fullmatch(r"\.?\w[\w.]*", name) for name in manifest["files"]):
+        names = [*manifest["files"], *([frozen["name"], *frozen["files"]] if (frozen := manifest["frozen"]) else [])]
+        if not all(re.fullmatch(r"\.?\w[\w.]*", name) for name in names):
             raise ValueError(f"{MANIFEST} names a file outside its folder")
         return manifest
 
@@ -96,8 +98,13 @@ class CheckpointStore:
         """What is wrong with a checkpoint, if anything. Workers can each check a `share` of its files."""
         name = MANIFEST
         try:
-            for name, expected in sorted(self.manifest(step)["files"].items())[share]:
-                if checksum(self.folder(step) / name) != expected:
+            manifest = self.manifest(step)
+            files = {name: (self.folder(step) / name, each) for name, each in manifest["files"].items()}
+            if frozen := manifest["frozen"]:
+                folder = self.frozen / frozen["name"]
+                files |= {str(folder / name): (folder / name, each) for name, each in frozen["files"].items()}
+            for name, (file, expected) in sorted(files.items())[share]:
+                if checksum(file) != expected:
                     return f"{name} was cut or altered"
         except ConfigError:
             raise
@@ -109,13 +116,37 @@ class CheckpointStore:
             raise ConfigError(f"Cannot read the checkpoint {self.folder(step)}: {reason(error)}.") from error
         return None
 
-    def commit(self, info: CheckpointInfo, progress: dict[str, int], files: dict[str, int]) -> None:
-        """Makes a checkpoint of the files in its folder, given with their checksums."""
+    def folders(self, step: int) -> list[StoragePath]:
+        """Those that hold a checkpoint's tensors."""
+        frozen = self.manifest(step)["frozen"]
+        return [self.folder(step), *([self.frozen / frozen["name"]] if frozen else [])]
+
+    def commit(
+        self,
+        info: CheckpointInfo,
+        progress: dict[str, int],
+        files: dict[str, int],
+        frozen: dict[str, Any] | None = None,
+    ) -> None:
+        """Makes a checkpoint of the files in its folder, given with their checksums, and of a set of frozen ones."""
         folder = self.folder(info.step)
         if missing := files.keys() - {file.name for file in folder.children()}:
             raise FileNotFoundError(f"{min(missing)} went to a disk that the first worker does not see")
         described = {name: value for name, value in vars(info).items() if name != "step"}
-        write_stored(folder / MANIFEST, "checkpoint", {"progress": progress, "label": described, "files": files})
+        manifest = {"progress": progress, "label": described, "files": files, "frozen": frozen}
+        write_stored(folder / MANIFEST, "checkpoint", manifest)
+
+    def remove_unused_frozen(self) -> None:
+        """Of a save that was cut short, or of a fork's parent. While any manifest is in doubt, all stay."""
+        with suppress(OSError, ValueError, KeyError):
+            if sets := self.frozen.children():
+                folders = [
+                    each for each in (*self.root.children(), *self.aside.children()) if each != self.none_healthy
+                ]
+                used = [read_stored(each / MANIFEST, "checkpoint")["frozen"] for each in folders]
+                for folder in sets:
+                    if folder.name not in [each["name"] for each in used if each]:
+                        folder.remove()
 
     def remove(self, step: int) -> None:
         for name in MANIFEST, INDEX, TORCH_INDEX:

@@ -102,19 +102,14 @@ class Snapshot:
         self._arrival = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
         self._copies: list[Tensor] = []
 
-    def take(self, tensors: list[Tensor], constant: list[bool]) -> None:
-        """From a GPU, this only queues the copies: on the training's stream, so ahead of the next update.
-
-        A tensor that is `constant` needs none.
-        """
+    def take(self, tensors: list[Tensor]) -> None:
+        """From a GPU, this only queues the copies: on the training's stream, so ahead of the next update."""
         pinned = self._arrival is not None
         self._copies = self._copies or [
-            each if stays else torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned)
-            for each, stays in zip(tensors, constant, strict=True)
+            torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned) for each in tensors
         ]
-        for copy, tensor, stays in zip(self._copies, tensors, constant, strict=True):
-            if not stays:
-                copy.copy_(tensor, non_blocking=True)
+        for copy, tensor in zip(self._copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
         if self._arrival is not None:
             self._arrival.record()
 
@@ -147,30 +142,32 @@ class _SummingStream:
 
 
 def read_tensors(
-    folder: StoragePath,
+    folders: list[StoragePath],
     state: Mapping[str, Tensor],
     optional: Iterable[str] = (),
     alive: Callable[[], object] = lambda: None,
-) -> list[str]:
-    """Fills this worker's parts of `state`, from any layout, and returns the names of all the stored tensors.
+) -> list[list[str]]:
+    """Fills this worker's parts of `state`, from any layout, and returns the names of each folder's tensors.
 
     Raises ValueError if the files do not describe those parts.
     """
     try:
-        index = read_index(folder / INDEX)["tensors"]
+        indexes = [read_index(folder / INDEX)["tensors"] for folder in folders]
+        index = {name: each for listed in indexes for name, each in listed.items()}
+        homes = {name: folder for folder, listed in zip(folders, indexes, strict=True) for name in listed}
         absent = set(optional) - index.keys()
         wanted = {name: tensor for name, tensor in state.items() if name not in absent}
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(wanted, Metadata({name: _described(each) for name, each in index.items()}))
         chunks = {(name, tuple(chunk["start"])): chunk for name, each in index.items() for chunk in each["chunks"]}
-        by_file: dict[str, list[Any]] = {}
+        by_file: dict[StoragePath, list[Any]] = {}
         for item in planner.create_local_plan().items:
             chunk = chunks[item.storage_index.fqn, tuple(item.storage_index.offset or ())]
-            by_file.setdefault(chunk["file"], []).append((item, chunk))
-        for name, items in by_file.items():
-            if "/" in name:
+            if "/" in chunk["file"]:
                 raise ValueError("its index names a file outside its folder")
-            with (folder / name).reading() as stream:
+            by_file.setdefault(homes[item.storage_index.fqn] / chunk["file"], []).append((item, chunk))
+        for file, items in by_file.items():
+            with file.reading() as stream:
                 for item, chunk in items:
                     stream.seek(chunk["offset"])
                     tensor = torch.load(io.BytesIO(stream.read(chunk["bytes"])), map_location="cpu", weights_only=True)
@@ -180,7 +177,7 @@ def read_tensors(
                     alive()
     except (pickle.UnpicklingError, RuntimeError, KeyError, TypeError) as error:
         raise ValueError(str(error)) from error
-    return list(index)
+    return [list(listed) for listed in indexes]
 
 
 def _described(tensor: dict[str, Any]) -> TensorStorageMetadata:

@@ -1,6 +1,7 @@
 """Makes a config small enough for a gradient check, while it takes the same paths through the code."""
 
 import math
+import re
 from typing import Any
 
 from raymoe.config import Config, ModelConfig
@@ -37,6 +38,11 @@ def shrink(config: Config) -> Config:
         "train.compile": False,
         "train.callbacks": None,
         "train.freeze": None,
+        "train.frozen_precision": "full",  # finite differences move all weights as one vector
+        "lora.rank": min(config.lora.rank, 3),
+        "lora.alpha": config.lora.alpha and config.lora.scale * min(config.lora.rank, 3),
+        "lora.targets": _in_any_layer(config.lora.targets),
+        "lora.unfrozen": _in_any_layer(config.lora.unfrozen),
         "optim.custom": None,
     }
     if model.implementation == "transformers":
@@ -45,6 +51,11 @@ def shrink(config: Config) -> Config:
     if reads_datasets(config):
         del small["model.seq_len"], small["model.vocab"], small["data.tokenizer"]
     return Config.from_flat(config.flat() | small)
+
+
+def _in_any_layer(globs: list[str] | None) -> list[str] | None:
+    """Only the first few layers stay."""
+    return globs and [re.sub(r"(?<![^.*])[][\d?-]+\.", "*.", each) for each in globs]
 
 
 def _of_a_source(config: Config) -> dict[str, Any]:

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from raymoe.config import Config, ConfigError, DataConfig
+from raymoe.config.lora import factor_names, is_factor
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, prepare_corpus
 from raymoe.data.own_dataset import open_datasets
 from raymoe.hf.source import Source
 from raymoe.model.decoder import Decoder
-from raymoe.model.interface import moe_layers
+from raymoe.model.interface import adaptable_matrices, moe_layers
 from raymoe.moe.router import build_router, named_router
 from raymoe.parallel.mesh import Layout
 from raymoe.testing.decisions import recording, replaying
@@ -130,7 +131,9 @@ class Trial:
             None if each is None else torch.from_numpy(each) for each in (batch.documents, batch.unscored)
         )
         weights, skipped = self._weights.cpu().clone().requires_grad_(), self.coverage.skipped_layers
-        named = self.whole.named(weights) | {name: each.cpu() for name, each in self.trainer.model.named_buffers()}
+        named = self._merged(self.whole.named(weights)) | {
+            name: each.cpu() for name, each in self.trainer.model.named_buffers()
+        }
         losses = reference_losses(
             named, self.config.model, inputs, targets, padding, skipped, documents, unscored, self._own_router()
         )
@@ -140,10 +143,29 @@ class Trial:
         from raymoe.testing.unmodified import unmodified_losses, unmodified_model
 
         assert self.source is not None
-        named = self.whole.named(self._weights)
+        weights = self._weights.cpu().clone().requires_grad_()
+        named = self._merged(self.whole.named(weights))
         model = unmodified_model(self.source.config(), named | dict(self.trainer.model.named_buffers()))
         losses = unmodified_losses(model, self.trainer.model, MicroBatch.of(batch, torch.device("cpu")))
-        return losses, [model.get_parameter(name) for name in named]
+        # Each gradient goes on to the weights that were merged.
+        own, values = [model.get_parameter(name) for name in named], list(named.values())
+
+        def chained(loss: Tensor) -> Tensor:
+            if not loss.requires_grad:
+                return loss
+            grads = torch.autograd.grad(loss, own, retain_graph=True, materialize_grads=True)
+            return loss.detach() + sum(((v - v.detach()) * grad).sum() for v, grad in zip(values, grads, strict=True))
+
+        return [chained(loss) for loss in losses], [weights]
+
+    def _merged(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The references know no LoRA: they get the sum that training never builds."""
+        merged = {name: each for name, each in named.items() if not is_factor(name)}
+        for name, matrix in adaptable_matrices(self.trainer.model).items():
+            if (factors := factor_names(name))[0] in named:
+                update = self.config.lora.scale * named[factors[1]] @ named[factors[0]]
+                merged[name] = merged[name] + (update.mT if matrix.is_transposed else update)
+        return merged
 
     def _unsharded(self, batches: list[Batch]) -> tuple[Sequence[Tensor], list[Tensor]]:
         """The same for the user's own model or loss, which has no reference but itself, whole and stored."""

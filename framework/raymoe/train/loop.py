@@ -168,8 +168,10 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
 
 def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
     (total, active, in_matmuls), device = count_parameters(trainer.model), trainer.device
-    model = run.config.model
-    flops_per_token = 6 * in_matmuls if model.custom else architecture_of(model, run.source).sizes.flops_per_token
+    model, flops_per_token = run.config.model, 6 * in_matmuls
+    if not model.custom:
+        architecture = architecture_of(model, run.source)
+        flops_per_token = (architecture.sizes if model.targets() else architecture.tuned(run.config)).flops_per_token
     for text in [*run.notices, *([f"This command changes {', '.join(run.changes)}."] if run.changes else [])]:
         report(Notice(text))
     peak = (run.config.train.peak_tflops or 0) * 1e12 or peak_flops(device, trainer.precision)

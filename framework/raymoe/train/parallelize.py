@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from raymoe.autodiff.recompute import recompute_grad
 from raymoe.config import Config, ConfigError, ModelConfig
+from raymoe.config.lora import is_factor
 from raymoe.config.seeds import derive_seed
 from raymoe.config.targets import Target
 from raymoe.hf.published import describe
@@ -24,6 +25,7 @@ from raymoe.moe.experts import RoutedExperts
 from raymoe.moe.layer import AuxLoss, MoELayer
 from raymoe.parallel.all_to_all import sending_once
 from raymoe.parallel.mesh import Layout
+from raymoe.train.lora import freeze
 
 if TYPE_CHECKING:  # it imports transformers
     from raymoe.hf.load import Loader
@@ -37,24 +39,21 @@ def new_model(config: Config, source: Source | None = None) -> nn.Module:
     `source` stands in for `model.init_from`.
     """
     if config.model.custom:
-        model = _own_model(config)
-    elif config.model.is_decoder:
-        model = Decoder(config.model, config.seed)
-    else:
-        model = _transformers_model(config, source or Source(config.model.init_from or ""))
-    for name in config.train.frozen(dict(model.named_parameters())):
-        model.get_parameter(name).requires_grad_(False)
-    return model
+        return _own_model(config)
+    if config.model.is_decoder:
+        return Decoder(config.model, config.seed)
+    return _transformers_model(config, source or Source(config.model.init_from or ""))
 
 
 def _transformers_model(config: Config, source: Source) -> nn.Module:
     from raymoe.hf.causal_lm import adapt
-    from raymoe.hf.skeleton import skeleton
+    from raymoe.hf.skeleton import skeleton, with_vocab
 
     if config.data.isolate_documents and config.data.packing and not describe(source).isolates:
         raise source.refusal("cannot keep packed documents apart. With data.isolate_documents, set data.packing=false.")
-    precise = config.train.precision == "fp64"
-    return adapt(skeleton(source.config()), config.model.moe, config.model.capacity, precise=precise)
+    whole = skeleton(with_vocab(source.config(), config.model.vocab))
+    vars(whole)["reads_weights"] = describe(source).reads_weights
+    return adapt(whole, config.model.moe, config.model.capacity, precise=config.train.precision == "fp64")
 
 
 def _own_model(config: Config) -> nn.Module:
@@ -127,9 +126,15 @@ def give_values(
     dtype: torch.dtype,
     loader: "Loader | None",
     draw: bool,
-    after_block: Callable[[nn.Module], None],
+    then: Callable[[nn.Module], None],
 ) -> None:
     """A block at a time. Without a `loader` and without `draw`, a checkpoint must follow."""
+    tune = freeze(model, config, dtype)
+
+    def after_block(block: nn.Module) -> None:
+        tune(block)
+        then(block)
+
     if not next(model.parameters()).is_meta:
         model.to(device, dtype)
         for block in dict.fromkeys(blocks_of(model)):
@@ -192,14 +197,16 @@ def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
     stacks = [
         module for module in unit.modules() if isinstance(module, RoutedExperts) and not isinstance(module, FSDPModule)
     ]
-    for experts in stacks if layout.replicas > 1 else ():
-        if uneven := [each.shape[1] for each in experts.parameters() if each.shape[1] % layout.replicas]:
-            raise ConfigError(f"An expert's {uneven[0]} rows cannot be sharded evenly over {layout.replicas} replicas.")
-        # Along each expert's rows, since a worker may hold fewer experts than there are replicas.
-        fully_shard(
-            experts, mesh=layout.mesh["replica"], reshard_after_forward=True, shard_placement_fn=lambda _: Shard(1)
-        )
     whole = {each for experts in stacks if layout.replicas == 1 for each in experts.parameters()}
+    # The experts' factors of LoRA are small, and their rank need not divide.
+    whole |= {each for name, each in unit.named_parameters() if is_factor(name) and each.dim() == 3}
+    cuts = [each.shape[1] for experts in stacks for each in experts.parameters() if each not in whole]
+    if uneven := [rows for rows in cuts if rows % layout.replicas]:
+        raise ConfigError(f"An expert's {uneven[0]} rows cannot be sharded evenly over {layout.replicas} replicas.")
+    for experts in stacks if layout.replicas > 1 else ():
+        # Along each expert's rows, since a worker may hold fewer experts than there are replicas.
+        cut = {"reshard_after_forward": True, "shard_placement_fn": lambda _: Shard(1), "ignored_params": whole}
+        fully_shard(experts, mesh=layout.mesh["replica"], **cut)  # type: ignore[call-overload]
     # FSDP takes no scalars, and a frozen vector may be a routing bias, which each worker moves.
     small = (
         each

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from raymoe.config import Config, TrainingError
+from raymoe.config.lora import is_factor
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, make_sampler
 from raymoe.hf.source import Source
@@ -156,7 +157,10 @@ class Trainer:
         settings = self.optimizer.prepare_to_load(progress.updates)
         buffers = [f"model.{name}" for name, _ in self.model.named_buffers()]  # a fork may add one
         tensors = self.tensors() | settings
-        thawed = [name for name in tensors if not name.startswith("model.")] if self.config.run.fork_from else []
-        read(tensors, [*settings, *buffers, *thawed])  # a parent has no moments for what it froze
+        # A parent has no moments for what it froze, and may have had no LoRA.
+        new = [
+            name for name in tensors if self.config.run.fork_from and (is_factor(name) or not name.startswith("model."))
+        ]
+        read(tensors, [*settings, *buffers, *new])
         self.optimizer.finish_loading(tensors)
         self.progress = progress

@@ -53,6 +53,9 @@ def compile_launches(
             "w_out": torch.empty(experts, width, hidden, dtype=dtype),
         }
         inputs = {name: t.new_empty(offset + t.numel())[offset:].view_as(t) for name, t in inputs.items()}
+        if clamp:  # as gpt-oss
+            inputs |= {name: inputs[name].mT.contiguous().mT for name in ("w_in", "w_out")}
+            inputs["bias_in"] = torch.empty(experts, 2 * hidden, dtype=dtype)
         token, counts = (torch.empty(size, dtype=torch.int64) for size in (tokens * top_k, experts))
         differentiate(
             functools.partial(fused.triton_experts, clamp=clamp), inputs, RoutingPlan(token, counts, top_k), inputs["x"]

@@ -1,5 +1,6 @@
 """Inputs for an expert kernel, and a naive fp64 reference for its output and gradients."""
 
+import functools
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -7,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raymoe.ops.experts.clamp import Clamp, fold_bias, with_biases
+from raymoe.ops.experts.clamp import Clamp
 from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.experts.stacks import with_output_bias
 
 INPUTS = ("x", "gates", "w_in", "w_out")
 
@@ -151,24 +153,49 @@ def check_second_derivatives(kernel):
 CLAMP = Clamp(limit=0.7, alpha=1.702, offset=1.0)  # so that about half of the values are clamped
 
 
-def naive_gpt_oss(x, gates, plan, w_in, w_out, b_in, b_out):
+def naive_gpt_oss(x, gates, plan, w_in, w_out, bias_in, bias_out, interleaved):
     y, counts = torch.zeros_like(x), plan.counts.tolist()
     for expert, (token, gate) in enumerate(zip(plan.token.split(counts), gates.split(counts), strict=True)):
-        a, b = (x[token] @ w_in[expert].T + b_in[expert]).chunk(2, dim=1)
+        up = x[token] @ w_in[expert].T + bias_in[expert]
+        a, b = up.unflatten(1, (-1, 2)).unbind(2) if interleaved else up.chunk(2, dim=1)
         a, b = a.clamp(max=0.7), b.clamp(-0.7, 0.7)
-        y = y.index_add(
-            0, token, gate[:, None] * ((a * (1.702 * a).sigmoid() * (b + 1)) @ w_out[expert].T + b_out[expert])
-        )
+        rows = (a * (1.702 * a).sigmoid() * (b + 1)) @ w_out[expert].T + bias_out[expert]
+        y = y.index_add(0, token, gate[:, None] * rows)
     return y
 
 
 def check_with_clamp_and_biases(kernel, case, device="cpu"):
-    def biased(x, gates, plan, w_in, w_out, b_in, b_out):
-        def clamped(x, gates, plan, w_in, w_out):
-            return kernel(x=x, gates=gates, plan=plan, w_in=w_in, w_out=w_out, clamp=CLAMP)
+    """Also as gpt-oss stores them: transposed, and with the two sides in turns."""
 
-        return with_biases(clamped, x, gates, plan, *fold_bias(w_in, b_in, w_out), b_out)
+    def biased(x, gates, plan, clamp, **stacks):
+        return with_output_bias(
+            lambda x, gates, plan, **rest: kernel(x=x, gates=gates, plan=plan, clamp=clamp, **rest),
+            x,
+            gates,
+            plan,
+            **stacks,
+        )
 
     inputs, plan, d_y = case.draw(torch.float32, device)
-    inputs |= {"b_in": inputs["w_in"][..., 0] * 3, "b_out": inputs["w_out"][..., 0] * 3}
-    check_against_reference(biased, inputs, plan, d_y, tuple(inputs), naive_gpt_oss)
+    inputs |= {"bias_in": inputs["w_in"][..., 0] * 3, "bias_out": inputs["w_out"][..., 0] * 3}
+    for interleaved in (False, True):
+        ours = functools.partial(biased, clamp=CLAMP._replace(interleaved=interleaved))
+        naive = functools.partial(naive_gpt_oss, interleaved=interleaved)
+        check_against_reference(ours, inputs, plan, d_y, tuple(inputs), naive)
+        inputs |= {name: inputs[name].mT.contiguous().mT for name in ("w_in", "w_out")}
+
+
+def check_lora(kernel, case, device="cpu"):
+    def merged(x, gates, plan, w_in, w_out, a_in=None, b_in=None, a_out=None, b_out=None):
+        w_in, w_out = (w if a is None else w + b @ a for w, a, b in ((w_in, a_in, b_in), (w_out, a_out, b_out)))
+        return naive_experts(x, gates, plan, w_in, w_out)
+
+    inputs, plan, d_y = case.draw(torch.float32, device)
+    for sides, rank in (("in", "out"), 8), (("in",), 19), (("out",), 1):
+        given = inputs | {name: inputs[name].bfloat16() for name in ("w_in", "w_out")}
+        for side in sides:
+            experts, rows, columns = inputs[f"w_{side}"].shape
+            given[f"a_{side}"] = torch.randn(experts, rank, columns, device=device) / columns**0.5
+            given[f"b_{side}"] = torch.randn(experts, rows, rank, device=device) / rank**0.5
+        check_against_reference(kernel, given, plan, d_y, [name for name in given if "w_" not in name], merged)
+        inputs |= {name: inputs[name].mT.contiguous().mT for name in ("w_in", "w_out")}

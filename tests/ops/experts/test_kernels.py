@@ -12,6 +12,7 @@ from raymoe.ops.experts import choose_kernel
 from raymoe.ops.experts.grouped import grouped_experts
 from raymoe.ops.experts.looped import looped_experts, native_experts
 from raymoe.ops.experts.plain import plain_experts
+from raymoe.ops.experts.stacks import Stacks
 from tests.ops.experts import cases
 from tests.ops.experts.cases import CASES, INPUTS, SPARSE, Case, check_against_reference, differentiate
 
@@ -34,15 +35,22 @@ def test_output_and_gradients_match_the_reference(kernel, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_plain_twin_matches_the_reference(case):
-    def plain(plan, **inputs):
-        return plain_experts(**inputs, token=plan.token, counts=plan.counts.tolist())
+    def plain(x, gates, plan, clamp=None, **stacks):
+        return plain_experts(x, gates, Stacks(**stacks), plan.token, plan.counts.tolist(), clamp)
 
     check_against_reference(plain, *CASES[case].draw(torch.float32))
+    cases.check_with_clamp_and_biases(plain, CASES[case])
+    cases.check_lora(plain, CASES[case])
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_clamp_and_biases_match_the_reference(kernel, case):
     cases.check_with_clamp_and_biases(kernel, CASES[case])
+
+
+@pytest.mark.parametrize("case", [*CASES.values(), WIDE], ids=[*CASES, "wide"])
+def test_lora_on_a_base_in_bf16_matches_the_merged_weights(kernel, case):
+    cases.check_lora(kernel, case)
 
 
 def test_random_sizes_match_the_reference(kernel):

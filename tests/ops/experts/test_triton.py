@@ -86,9 +86,8 @@ def test_a_clamp_and_biases_match_the_reference(interpreted):
 
 
 def test_the_clamp_compiles_within_the_shared_memory_of_an_h100(compiled):
-    binaries = compiled(
-        compile_launches, 90, torch.bfloat16, width=2880 + 16, hidden=2880, experts=32, clamp=cases.CLAMP
-    )
+    clamp = cases.CLAMP._replace(interleaved=True)
+    binaries = compiled(compile_launches, 90, torch.bfloat16, width=2880, hidden=2880, experts=32, clamp=clamp)
     assert len(binaries) == 8 and all(binary.shared_bytes <= 227 * KIB for binary in binaries)
 
 

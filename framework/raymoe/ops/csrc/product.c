@@ -2,8 +2,8 @@
 
 #include "product.h"
 
+#include <emmintrin.h>
 #include <string.h>
-#include <xmmintrin.h>
 
 #ifndef FLOATS
 #ifdef __AVX512F__
@@ -19,43 +19,70 @@ typedef float Vector __attribute__((vector_size(4 * FLOATS), aligned(4), may_ali
 // streams past them from the L2. A transposed A is copied BAND rows at a time, which is whole tiles and cache lines.
 enum { TILE_ROWS = FLOATS == 16 ? 8 : 6, TILE_COLUMNS = 2 * FLOATS, DEPTH = 256, BLOCK = 256, BAND = 48 };
 
+typedef uint16_t Halves __attribute__((vector_size(2 * FLOATS), aligned(2), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * FLOATS)));
+
+// One, four or a vector of values from element `at` on. A bf16 is the upper half of its float.
+static inline float one(const char *from, int64_t at, bool bf16) {
+    union { uint32_t bits; float real; } wide = {bf16 ? (uint32_t)((const uint16_t *)from)[at] << 16 : 0};
+    return bf16 ? wide.real : ((const float *)from)[at];
+}
+
+static inline __m128 four(const char *from, int64_t at, bool bf16) {
+    if (!bf16) return _mm_loadu_ps((const float *)from + at);
+    return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadl_epi64((const __m128i *)(from + 2 * at))));
+}
+
+static inline Vector vector(const char *from, int64_t at, bool bf16) {
+    if (!bf16) return *(const Vector *)((const float *)from + at);
+    return (Vector)(__builtin_convertvector(*(const Halves *)(from + 2 * at), Bits) << 16);
+}
+
+static inline const char *element(Matrix b, int64_t r, int64_t column, bool bf16) {
+    return (const char *)b.start + ((b.index ? b.index[r] : r) * b.stride + column) * (bf16 ? 2 : 4);
+}
+
 // Copies [depth, columns] of B, from (k0, n0), into panels of [depth, TILE_COLUMNS] that are read front to back.
-static void pack_block(float *panels, Matrix b, int64_t k0, int64_t depth, int64_t n0, int64_t columns) {
+static inline __attribute__((always_inline)) void pack_block(float *panels, Matrix b, int64_t k0, int64_t depth,
+                                                             int64_t n0, int64_t columns, bool bf16) {
     int64_t whole = columns / TILE_COLUMNS * TILE_COLUMNS;
     float *last = panels + whole * depth;
     if (whole < columns) memset(last, 0, depth * TILE_COLUMNS * sizeof(float));
     if (!b.transposed) {
         for (int64_t k = 0; k < depth; k++) {
-            const float *from = row(b, k0 + k) + n0;
-            prefetch(row(b, k0 + least(k + AHEAD, depth - 1)) + n0, columns);
+            const char *from = element(b, k0 + k, n0, bf16);
+            prefetch((const float *)element(b, k0 + least(k + AHEAD, depth - 1), n0, bf16), columns >> bf16);
             for (int64_t n = 0; n < whole; n += TILE_COLUMNS)
                 for (int v = 0; v < 2; v++)
-                    ((Vector *)(panels + n * depth + k * TILE_COLUMNS))[v] = ((const Vector *)(from + n))[v];
-            if (whole < columns) memcpy(last + k * TILE_COLUMNS, from + whole, (columns - whole) * sizeof(float));
+                    ((Vector *)(panels + n * depth + k * TILE_COLUMNS))[v] = vector(from, n + v * FLOATS, bf16);
+            for (int64_t n = whole; n < columns; n++) last[k * TILE_COLUMNS + n - whole] = one(from, n, bf16);
         }
         return;
     }
     for (int64_t n = 0; n < columns; n += LINE) {  // in squares of one cache line, so that each line is met once
         float *to = panels + n / TILE_COLUMNS * TILE_COLUMNS * depth + n % TILE_COLUMNS;
-        int64_t count = least(LINE, columns - n), k = 0;
-        const float *from[LINE], *next[LINE];
+        int64_t count = least(LINE, columns - n), fours = count / 4 * 4, squares = depth / 4 * 4;
+        const char *from[LINE], *next[LINE];
 #pragma GCC unroll 1
-        for (int j = 0; j < count; j++)
-            from[j] = row(b, n0 + n + j) + k0, next[j] = row(b, n0 + least(n + LINE + j, columns - 1)) + k0;
-        for (; count == LINE && k + LINE <= depth; k += LINE)
+        for (int j = 0; j < count; j++) {
+            from[j] = element(b, n0 + n + j, k0, bf16);
+            next[j] = element(b, n0 + least(n + LINE + j, columns - 1), k0, bf16);
+        }
+        for (int64_t k = 0; k < squares; k += LINE)
 #pragma GCC unroll 1
-            for (int j = 0; j < LINE; j += 4) {
-                for (int i = 0; i < 4; i++) __builtin_prefetch(next[j + i] + k);
-                for (int64_t q = 0; q < LINE; q += 4) {
+            for (int j = 0; j < fours; j += 4) {
+                for (int i = 0; i < 4; i++) __builtin_prefetch(next[j + i] + k * (bf16 ? 2 : 4));
+#pragma GCC unroll 4
+                for (int64_t q = k; q < k + LINE && q < squares; q += 4) {
                     __m128 square[4];
-                    for (int i = 0; i < 4; i++) square[i] = _mm_loadu_ps(from[j + i] + k + q);
+                    for (int i = 0; i < 4; i++) square[i] = four(from[j + i], q, bf16);
                     _MM_TRANSPOSE4_PS(square[0], square[1], square[2], square[3]);
-                    for (int i = 0; i < 4; i++) _mm_storeu_ps(to + (k + q + i) * TILE_COLUMNS + j, square[i]);
+                    for (int i = 0; i < 4; i++) _mm_storeu_ps(to + (q + i) * TILE_COLUMNS + j, square[i]);
                 }
             }
-        for (; k < depth; k++)
 #pragma GCC unroll 1
-            for (int j = 0; j < count; j++) to[k * TILE_COLUMNS + j] = from[j][k];
+        for (int j = 0; j < count; j++)
+            for (int64_t k = j < fours ? squares : 0; k < depth; k++) to[k * TILE_COLUMNS + j] = one(from[j], k, bf16);
     }
 }
 
@@ -110,7 +137,8 @@ void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool
     for (int64_t n0 = 0; n0 < N; n0 += BLOCK)
         for (int64_t k0 = 0; k0 < K || k0 == 0; k0 += DEPTH) {  // once even for K = 0, which gives zeros
             int64_t columns = least(BLOCK, N - n0), depth = least(DEPTH, K - k0);
-            pack_block(panels, b, k0, depth, n0, columns);
+            if (b.bf16) pack_block(panels, b, k0, depth, n0, columns, true);
+            else pack_block(panels, b, k0, depth, n0, columns, false);
             for (int64_t m0 = 0; m0 < M; m0 += TILE_ROWS) {
                 const float *in[TILE_ROWS];
                 float *out[TILE_ROWS];
@@ -132,7 +160,7 @@ void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool
 
 // For ops/linear.py.
 void matmul(int64_t M, int64_t N, int64_t K, float *a, int64_t a_stride, int64_t a_transposed, float *b,
-            int64_t b_stride, int64_t b_transposed, float *c) {
-    product(M, N, K, (Matrix){a, a_stride, NULL, a_transposed}, (Matrix){b, b_stride, NULL, b_transposed},
+            int64_t b_stride, int64_t b_transposed, int64_t b_bf16, float *c) {
+    product(M, N, K, (Matrix){a, a_stride, NULL, a_transposed}, (Matrix){b, b_stride, NULL, b_transposed, b_bf16},
             (Matrix){c, N}, false);
 }

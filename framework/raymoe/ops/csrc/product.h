@@ -9,6 +9,7 @@ typedef struct {
     int64_t stride;
     const int64_t *index;  // which stored row each row is, or NULL
     bool transposed;       // whether the product uses the stored rows as columns
+    bool bf16;             // only a product's B may be, and is widened as it is packed
 } Matrix;
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }

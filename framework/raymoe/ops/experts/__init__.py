@@ -3,7 +3,7 @@
     y[t] = sum over its routes r, to expert e, of gates[r] * (silu(a) * b) @ w_out[e].T,  [a, b] = x[t] @ w_in[e].T
 
 from x [T, D], gates [R], a plan, w_in [E, 2H, D] and w_out [E, D, H], and all are deterministic.
-With a `Clamp`, a and b are those of `sides`.
+With a `Clamp`, a and b are those of `sides`. Any more of `Stacks` are given by name.
 """
 
 import os
@@ -18,7 +18,7 @@ from raymoe.ops import library
 from raymoe.ops.experts.grouped import MAX_CUDA_EXPERTS, grouped_experts
 from raymoe.ops.experts.looped import looped_experts, native_experts
 
-Kernel = Callable[..., Tensor]  # of x, gates, plan, w_in, w_out, and perhaps clamp
+Kernel = Callable[..., Tensor]  # of x, gates, plan, w_in, w_out, and perhaps clamp and more stacks
 
 
 def choose_kernel(name: str, device: torch.device, dtype: torch.dtype, experts: int = 1) -> Kernel:

@@ -17,6 +17,7 @@ from raymoe.ops.experts import triton_kernels as kernels
 from raymoe.ops.experts.clamp import Clamp
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.experts.stacks import Stacks
 from raymoe.torch_private import is_fake
 
 
@@ -80,9 +81,10 @@ def generation(device: torch.device) -> int | None:
 
 
 def triton_experts(
-    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None
+    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None, **more: Tensor
 ) -> Tensor:
-    """x [T, D], gates [R], w_in [E, 2H, D], w_out [E, D, H] -> each token's gated sum over its experts, [T, D]."""
+    if more.keys() - {"bias_in"}:
+        raise ConfigError("model.moe.kernel=triton has no LoRA. Use model.moe.kernel=auto.")
     routes.refuse_fp64(x, "triton")
     if x.is_cpu and not knobs.runtime.interpret:
         raise ConfigError("model.moe.kernel=triton needs a GPU. On a CPU, use model.moe.kernel=looped.")
@@ -94,35 +96,32 @@ def triton_experts(
             " Use model.moe.kernel=grouped."
         )
     if not len(gates):
-        return routes.without_routes(x, gates, w_in, w_out)
-    x, w_in, w_out = map(routes.aligned, (x, w_in, w_out))
-    return _FusedExperts.apply(x, gates.contiguous(), w_in, w_out, plan, clamp)
+        return routes.without_routes(x, gates, w_in, w_out, *more.values())
+    w_in, w_out = (routes.aligned_matrices(stack.to(x.dtype)) for stack in (w_in, w_out))
+    bias = routes.aligned(more["bias_in"]) if more else None
+    return _FusedExperts.apply(plan, clamp, routes.aligned(x), gates.contiguous(), w_in, w_out, bias)
 
 
 class _FusedExperts(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gates: Tensor, w_in: Tensor, w_out: Tensor, plan: RoutingPlan, clamp: Clamp | None
-    ) -> Tensor:
-        token, bounds, tiles = plan.token.contiguous(), routes.expert_bounds(plan), tiles_for(w_out)
-        up, hidden = _up(tiles.up, x, w_in, gates, token, bounds, clamp)
-        outputs = _project(tiles.project, hidden, w_out.mT, bounds)
+    def forward(ctx: Any, plan: RoutingPlan, clamp: Clamp | None, x: Tensor, gates: Tensor, *given: Tensor) -> Tensor:
+        stacks = Stacks(*given)
+        token, bounds, tiles = plan.token.contiguous(), routes.expert_bounds(plan), tiles_for(stacks.w_out)
+        up, hidden = _up(tiles.up, x, stacks, gates, token, bounds, clamp)
+        outputs = _project(tiles.project, hidden, stacks.w_out.mT, bounds)
         del hidden
         order, token_bounds = routes.routes_by_token(plan, len(x))  # last: the host queues it while the GPU is busy
         ctx.fan_out, ctx.clamp = plan.fan_out, clamp
-        ctx.save_for_backward(x, gates, w_in, w_out, up, token, bounds, order, token_bounds)
+        ctx.save_for_backward(x, gates, up, token, bounds, order, token_bounds, *given)
         return _combine(tiles.combine, outputs, order, token_bounds, plan.fan_out)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, gates, w_in, w_out, up, token, bounds, order, token_bounds = ctx.saved_tensors
+        x, gates, up, token, bounds, order, token_bounds, w_in, w_out, bias = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return (
-                *differentiable_backward(x, gates, w_in, w_out, token, bounds.diff().tolist(), ctx.clamp, d_y),
-                None,
-                None,
-            )
-        needs_x, needs_gates, needs_w_in, needs_w_out, *_ = ctx.needs_input_grad
+            stacks, counts = Stacks(w_in, w_out, bias), bounds.diff().tolist()
+            return None, None, *differentiable_backward(x, gates, stacks, token, counts, ctx.clamp, d_y)[:5]
+        needs_x, needs_gates, needs_w_in, needs_w_out, needs_bias = ctx.needs_input_grad[2:]
         d_y, tiles = routes.aligned(d_y), tiles_for(w_out)
         d_up, d_gates, hidden = _up_gradient(tiles.up_gradient, d_y, w_out, up, gates, token, bounds, ctx.clamp)
         d_x = d_w_in = d_w_out = None
@@ -132,31 +131,21 @@ class _FusedExperts(torch.autograd.Function):
             d_w_in = _weight_gradient(tiles.weight_gradient, d_up, x, token, bounds, gather_outputs=False)
         if needs_w_out:
             d_w_out = _weight_gradient(tiles.weight_gradient, d_y, hidden, token, bounds, gather_outputs=True)
-        return d_x, d_gates.sum(1) if needs_gates else None, d_w_in, d_w_out, None, None
+        d_bias = None
+        if needs_bias:  # the gradient of a weight whose input is always 1
+            d_bias = _weight_gradient(tiles.weight_gradient, d_up, x.new_ones(len(x), 16), token, bounds, False)[..., 0]
+        return None, None, d_x, d_gates.sum(1) if needs_gates else None, d_w_in, d_w_out, d_bias
 
 
 def _up(
-    tile: Tile, x: Tensor, w_in: Tensor, gates: Tensor, token: Tensor, bounds: Tensor, clamp: Clamp | None
+    tile: Tile, x: Tensor, stacks: Stacks, gates: Tensor, token: Tensor, bounds: Tensor, clamp: Clamp | None
 ) -> tuple[Tensor, Tensor]:
-    R, E, H, D = len(token), len(w_in), w_in.shape[1] // 2, x.shape[1]
+    R, (E, D, H) = len(token), stacks.w_out.shape
     up, hidden = x.new_empty(R, 2 * H), x.new_empty(R, H)
     programs = (R // tile.rows + E) * cdiv(2 * H, tile.columns)
-    _launch(
-        kernels.up_kernel,
-        programs,
-        x,
-        w_in,
-        gates,
-        token,
-        bounds,
-        up,
-        hidden,
-        E,
-        D,
-        H,
-        *_constants(clamp),
-        **_options(tile),
-    )
+    tensors = (x, stacks.w_in, stacks.bias_in, gates, token, bounds, up, hidden)
+    sizes = (E, D, H, *stacks.w_in.stride()[1:])
+    _launch(kernels.up_kernel, programs, *tensors, *sizes, *_constants(clamp), **_options(tile))
     return up, hidden
 
 
@@ -195,9 +184,7 @@ def _up_gradient(
         kernels.up_gradient_kernel,
         (R // tile.rows + E) * across,
         *tensors,
-        E,
-        D,
-        H,
+        *(E, D, H, *w_out.stride()[1:]),
         *_constants(clamp),
         **_options(tile),
     )
@@ -215,7 +202,8 @@ def _weight_gradient(
 
 
 def _constants(clamp: Clamp | None) -> tuple[float, ...]:
-    return tuple(map(float, clamp or Clamp(limit=0)))
+    *numbers, interleaved = clamp or Clamp(limit=0)
+    return *map(float, numbers), interleaved
 
 
 def _options(tile: Tile) -> dict[str, int | None]:
@@ -223,7 +211,7 @@ def _options(tile: Tile) -> dict[str, int | None]:
     return shape | {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
 
 
-def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | float, **options: int | None) -> None:
+def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | float | None, **options: int | None) -> None:
     if is_fake(first):  # `cond` probes a branch for its shapes, with no memory behind them
         return
     with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are

@@ -13,47 +13,44 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymoe.ops import library
-from raymoe.ops.experts.clamp import Clamp, sides, sides_backward_
+from raymoe.ops.experts.clamp import Clamp, halves, sides, sides_backward_
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.experts.stacks import Projection, Stacks
 from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
 
 
 def looped_experts(
-    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None
+    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None, **more: Tensor
 ) -> Tensor:
-    return _Looped.apply(x, gates, w_in, w_out, plan, clamp, False)
+    return _Looped.apply(plan, clamp, False, x, gates, *Stacks(w_in, w_out, **more))
 
 
 def native_experts(
-    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None
+    x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None, **more: Tensor
 ) -> Tensor:
     """For fp32 on a CPU. The C code trusts its pointers, so this checks what PyTorch's operators would."""
-    experts, width, hidden = w_out.shape
-    shapes = x.shape[1:], w_in.shape, gates.shape, plan.counts.shape
-    fitting = shapes == ((width,), (experts, 2 * hidden, width), plan.token.shape, (experts,))
-    if not fitting or not all(t.is_cpu and t.dtype == torch.float32 for t in (x, gates, w_in, w_out)):
-        raise ValueError(f"The experts need fp32 CPU weights that fit w_out {tuple(w_out.shape)}, not {shapes}.")
-    return _Looped.apply(x, gates, w_in, w_out, plan, clamp, True)
+    (E, D, H), stacks = w_out.shape, Stacks(w_in, w_out, **more)
+    r, s = (0 if a is None else a.shape[1] for a in (stacks.a_in, stacks.a_out))
+    wanted = (E, 2 * H, D), (E, D, H), (E, 2 * H), (E, r, D), (E, 2 * H, r), (E, s, H), (E, D, s)
+    fitting = (x.shape[1:], gates.shape, plan.counts.shape) == ((D,), plan.token.shape, (E,))
+    fitting &= all(stack is None or stack.shape == shape for stack, shape in zip(stacks, wanted, strict=True))
+    fitting &= all(t.is_cpu and t.dtype == torch.float32 for t in (x, gates, *more.values()))
+    if not (fitting and all(w.is_cpu and w.dtype in (torch.float32, torch.bfloat16) for w in (w_in, w_out))):
+        raise ValueError(f"The experts need fp32 CPU inputs and weights that fit w_out {(E, D, H)}.")
+    return _Looped.apply(plan, clamp, True, x, gates, *stacks)
 
 
 class _Looped(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        gates: Tensor,
-        w_in: Tensor,
-        w_out: Tensor,
-        plan: RoutingPlan,
-        clamp: Clamp | None,
-        native: bool,
+        ctx: Any, plan: RoutingPlan, clamp: Clamp | None, native: bool, x: Tensor, gates: Tensor, *stacks: Tensor
     ) -> Tensor:
         ctx.counts, ctx.clamp = plan.counts.tolist(), clamp
-        ctx.shares = split_jobs(ctx.counts, w_in[0].numel(), x.device)
+        ctx.shares = split_jobs(ctx.counts, stacks[0][0].numel(), x.device)
         native = native and keeps_threads_busy(ctx.shares)
         forward, ctx.backward_of_one = (_native_forward, _native_backward) if native else (_forward, _backward)
-        tensors = plan.token, gates, x, w_in, w_out, x.new_empty(len(gates), w_in.shape[1])
+        tensors = plan.token, gates, x, x.new_empty(len(gates), stacks[0].shape[1]), *stacks
         ctx.save_for_backward(*tensors)
         experts = _by_expert(ctx.counts, *tensors)
 
@@ -67,42 +64,36 @@ class _Looped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        token, gates, x, w_in, w_out, _ = tensors = ctx.saved_tensors
+        token, gates, x, _, *stacks = tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return (
-                *differentiable_backward(x, gates, w_in, w_out, token, ctx.counts, ctx.clamp, grad_y),
-                None,
-                None,
-                None,
-            )
-        needs_x, _, needs_in, needs_out, *_ = ctx.needs_input_grad
+            slowly = differentiable_backward(x, gates, Stacks(*stacks), token, ctx.counts, ctx.clamp, grad_y)
+            return None, None, None, *slowly
+        needs_x, _, *needs = ctx.needs_input_grad[3:]
         grad_y, grad_gates = grad_y.resolve_neg().contiguous(), gates.new_empty(gates.shape)
-        grad_in = x.new_empty(w_in.shape) if needs_in else None
-        grad_out = x.new_empty(w_out.shape) if needs_out else None
+        grads = [x.new_empty(stack.shape) if needed else None for stack, needed in zip(stacks, needs, strict=True)]
         experts, by_gate = _by_expert(ctx.counts, *tensors), grad_gates.split(ctx.counts)
 
         def work(ids: list[int]) -> Tensor:
             grad_x = x.new_zeros(x.shape if needs_x else (), dtype=gates.dtype)
             for expert in ids:
-                weights = (None if stack is None else stack[expert] for stack in (grad_in, grad_out))
-                grads = _Gradients(by_gate[expert], grad_x if needs_x else None, *weights)
-                ctx.backward_of_one(experts[expert], ctx.clamp, grad_y, grads)
+                own = Stacks(*(None if grad is None else grad[expert] for grad in grads))  # type: ignore[arg-type]
+                wanted = _Gradients(by_gate[expert], grad_x if needs_x else None, own)
+                ctx.backward_of_one(experts[expert], ctx.clamp, grad_y, wanted)
             return grad_x
 
         with torch.autocast(x.device.type, enabled=False):
             grad_x = functools.reduce(Tensor.add_, run_shares(work, ctx.shares))
-        return grad_x if needs_x else None, grad_gates, grad_in, grad_out, None, None, None
+        return None, None, None, grad_x if needs_x else None, grad_gates, *grads
 
 
 class _Expert(NamedTuple):
-    """One expert's part of a call, with M routes. All are contiguous."""
+    """One expert's part of a call, with M routes. All are contiguous, but that its two matrices may be transposed."""
 
     token: Tensor  # [M]
     gate: Tensor  # [M]
     x: Tensor  # [T, D]
-    w_in: Tensor  # [2H, D]
-    w_out: Tensor  # [D, H]
     up: Tensor  # [M, 2H], which forward fills and backward reads
+    own: Stacks
 
 
 class _Gradients(NamedTuple):
@@ -110,57 +101,79 @@ class _Gradients(NamedTuple):
 
     gate: Tensor
     x: Tensor | None
-    w_in: Tensor | None
-    w_out: Tensor | None
+    own: Stacks
 
 
-def _by_expert(counts: list[int], *tensors: Tensor) -> list[_Expert]:
-    token, gates, x, w_in, w_out, up = (tensor.resolve_neg().contiguous() for tensor in tensors)
-    parts = token.split(counts), gates.split(counts), [x] * len(counts), w_in, w_out, up.split(counts)
-    return [_Expert(*part) for part in zip(*parts, strict=True)]
+def _by_expert(counts: list[int], *tensors: Any) -> list[_Expert]:
+    token, gates, x, up, *more = (t if t is None else t.resolve_neg().contiguous() for t in tensors[:4] + tensors[6:])
+    w_in, w_out = ((w if w.mT.is_contiguous() else w.contiguous()).resolve_neg() for w in tensors[4:6])
+    own = Stacks(w_in, w_out, *more).by_expert()
+    return list(map(_Expert, token.split(counts), gates.split(counts), [x] * len(counts), up.split(counts), own))
 
 
 def _forward(expert: _Expert, clamp: Clamp | None, y: Tensor) -> None:
-    token, gate, x, w_in, w_out, up = expert
-    a, b = sides(torch.mm(x.index_select(0, token), w_in.T, out=up), clamp)
+    token, gate, x, up, own = expert
+    _project(x.index_select(0, token), own.up, out=up)
+    a, b = sides(up if own.bias_in is None else up.add_(own.bias_in), clamp)
     hidden = F.silu(a).mul_(b).mul_(gate[:, None])
-    y.index_add_(0, token, torch.mm(hidden, w_out.T).to(y.dtype))
+    y.index_add_(0, token, _project(hidden, own.down).to(y.dtype))
 
 
 def _backward(expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Gradients) -> None:
-    token, gate, x, w_in, w_out, up = expert
+    token, gate, x, up, own = expert
     a, b = sides(up, clamp)
     grad_rows = grad_y.index_select(0, token)
-    grad_hidden = torch.mm(grad_rows, w_out)
+    grad_hidden = _project_back(grad_rows, own.down)
     activated = F.silu(a)
     hidden = activated * b
     torch.sum(grad_hidden * hidden, dim=1, dtype=gate.dtype, out=grads.gate)
-    if grads.w_out is not None:
-        torch.mm(grad_rows.T, hidden.mul_(gate[:, None]), out=grads.w_out)
+    _weight_gradients(grad_rows, hidden.mul_(gate[:, None]), own.down, grads.own.down)
     grad_hidden.mul_(gate[:, None])
     grad_up = torch.empty_like(up)
-    grad_a, grad_b = grad_up.chunk(2, dim=1)
+    grad_a, grad_b = halves(grad_up, clamp)
     torch.mul(grad_hidden, activated, out=grad_b)
     torch.ops.aten.silu_backward.grad_input(grad_hidden.mul_(b), a, grad_input=grad_a)
     sides_backward_(grad_up, up, clamp)
-    if grads.w_in is not None:
-        torch.mm(grad_up.T, x.index_select(0, token), out=grads.w_in)
+    _weight_gradients(grad_up, x.index_select(0, token), own.up, grads.own.up)
+    if grads.own.bias_in is not None:
+        torch.sum(grad_up, dim=0, out=grads.own.bias_in)
     if grads.x is not None:
-        grads.x.index_add_(0, token, torch.mm(grad_up, w_in).to(grads.x.dtype))
+        grads.x.index_add_(0, token, _project_back(grad_up, own.up).to(grads.x.dtype))
+
+
+def _project(rows: Tensor, by: Projection, out: Tensor | None = None) -> Tensor:
+    result = torch.mm(rows, by.w.to(rows.dtype).T, out=out)
+    return result if by.a is None else result.addmm_(rows @ by.a.T, by.b.T)
+
+
+def _project_back(grad: Tensor, by: Projection) -> Tensor:
+    result = grad @ by.w.to(grad.dtype)
+    return result if by.a is None else result.addmm_(grad @ by.b, by.a)
+
+
+def _weight_gradients(grad: Tensor, rows: Tensor, by: Projection, out: Projection) -> None:
+    if out.w is not None:
+        torch.mm(grad.T, rows, out=out.w)
+    if out.a is not None:
+        torch.mm((grad @ by.b).T, rows, out=out.a)
+    if out.b is not None:
+        torch.mm(grad.T, rows @ by.a.T, out=out.b)
 
 
 def _native_forward(expert: _Expert, clamp: Clamp | None, y: Tensor) -> None:
-    library.call("expert_forward", *_constants(expert, clamp), *expert, _scratch(expert, 1), y)
+    library.call("expert_forward", *_arguments(expert, clamp, 1), y)
 
 
 def _native_backward(expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Gradients) -> None:
-    scratch = _scratch(expert, 1), _scratch(expert, 2)
-    library.call("expert_backward", *_constants(expert, clamp), *expert, *scratch, grad_y, *grads)
+    wanted = grads.gate, grads.x, grads.own.bias_in, *grads.own.up, *grads.own.down
+    library.call("expert_backward", *_arguments(expert, clamp, 3), grad_y, *wanted)
 
 
-def _constants(expert: _Expert, clamp: Clamp | None) -> tuple[float, ...]:
-    return len(expert.token), *expert.w_out.shape, *map(float, clamp or Clamp(limit=0))
-
-
-def _scratch(expert: _Expert, hiddens: int) -> Tensor:
-    return expert.x.new_empty(len(expert.token), hiddens * expert.w_out.shape[1])
+def _arguments(expert: _Expert, clamp: Clamp | None, hiddens: int) -> list[Any]:
+    """As `EXPERT` in experts.c."""
+    token, gate, x, up, own = expert
+    (limit, alpha, offset, interleaved), (width, hidden) = clamp or Clamp(limit=0), own.w_out.shape
+    maps = [(w, w.stride(1) != 1, w.itemsize == 2, a, b, 0 if a is None else len(a)) for w, a, b in (own.up, own.down)]
+    scratch = x.new_empty(len(token) * (hiddens * hidden + max(maps[0][-1], maps[1][-1])))
+    constants = len(token), width, hidden, float(limit), float(alpha), float(offset), interleaved
+    return [*constants, token, gate, x, up, own.bias_in, *maps[0], *maps[1], scratch]

@@ -37,6 +37,11 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.storage_offset() * tensor.element_size() % ALIGNMENT else tensor
 
 
+def aligned_matrices(stack: Tensor) -> Tensor:
+    """As `aligned`, but a stack that is stored transposed stays so."""
+    return aligned(stack.mT).mT if stack.mT.is_contiguous() else aligned(stack)
+
+
 def without_routes(x: Tensor, *others: Tensor) -> Tensor:
     """Zeros like `x` that give every input a zero gradient, so that a worker with no routes still enters backward."""
     return torch.zeros_like(x) + sum(tensor[:0].sum() for tensor in (x, *others))

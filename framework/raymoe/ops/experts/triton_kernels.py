@@ -1,4 +1,4 @@
-"""The device code of the fused experts. All tensors are contiguous, and every element has exactly one writer.
+"""The device code of the fused experts. All but the weights are contiguous, and every element has one writer.
 
 Sizes of the model are compile-time constants, and nothing is specialised on the number of tokens or routes, so a
 model compiles once. Programs that are neighbours in the grid share an expert, and find its weights in the L2 cache.
@@ -47,6 +47,12 @@ def _halves(tile):
 
 
 @triton.jit
+def _in_turns(tile):
+    """The even and the odd columns."""
+    return tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+
+
+@triton.jit
 def _sides(a, b, LIMIT: tl.constexpr, ALPHA: tl.constexpr, OFFSET: tl.constexpr):
     """As `sides` in clamp.py. A limit of 0 is no clamp, and compiles to nothing. NaN stays NaN."""
     if LIMIT > 0:
@@ -58,7 +64,8 @@ def _sides(a, b, LIMIT: tl.constexpr, ALPHA: tl.constexpr, OFFSET: tl.constexpr)
 @triton.jit(do_not_specialize_on_alignment=ROUTE_VECTORS)
 def up_kernel(
     x,  # [T, D]
-    w_in,  # [E, 2H, D]
+    w_in,  # [E, 2H, D], by the strides given
+    bias,  # [E, 2H] or None
     gates,  # [R]
     token,  # [R]
     bounds,  # [E + 1]
@@ -67,9 +74,12 @@ def up_kernel(
     E: tl.constexpr,
     D: tl.constexpr,
     H: tl.constexpr,
+    STRIDE_H: tl.constexpr,
+    STRIDE_D: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     OFFSET: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -85,24 +95,34 @@ def up_kernel(
 
     # One wide product makes matching columns of a and b, and reads x from shared memory once for both.
     both = tl.arange(0, COLUMNS)
-    w_row = both // HALF * H + tl.minimum(left + both % HALF, H - 1)
+    w_row = 2 * left + both if INTERLEAVED else both // HALF * H + left + both % HALF
+    real = (_inside(w_row, 2 * H, COLUMNS) if INTERLEAVED else _inside(left + both % HALF, H, HALF))[None, :]
     inner = tl.arange(0, DEPTH)
     x_tile = x + tl.load(token + source)[:, None] * D + inner[None, :]
-    w_tile = w_in + (expert * 2 * H + w_row)[None, :] * D + inner[:, None]
+    w_tile = w_in + expert * 2 * H * D + (w_row[None, :] * STRIDE_H + inner[:, None] * STRIDE_D)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, D, DEPTH):
         deep = _inside(k + inner, D, DEPTH)
-        total = _dot(tl.load(x_tile + k, deep[None, :], 0.0), tl.load(w_tile + k, deep[:, None], 0.0), total)
+        w = tl.load(w_tile + k * STRIDE_D, deep[:, None] & real, 0.0)
+        total = _dot(tl.load(x_tile + k, deep[None, :], 0.0), w, total)
+    if bias is not None:
+        total += tl.load(bias + expert * 2 * H + w_row[None, :], real, 0.0).to(tl.float32)
 
-    a, b = _halves(total)
+    if INTERLEAVED:
+        a, b = _in_turns(total)
+    else:
+        a, b = _halves(total)
     column = left + tl.arange(0, HALF)[None, :]
     mask = (route < end)[:, None] & _inside(column, H, HALF)
     row = route.to(tl.int64)[:, None]
     p, q = _sides(a, b, LIMIT, ALPHA, OFFSET)
     gated = (p * tl.sigmoid(p) * q * tl.load(gates + source)[:, None]).to(hidden.dtype.element_ty)
     a, b = a.to(up.dtype.element_ty), b.to(up.dtype.element_ty)  # narrowed first, which frees registers
-    tl.store(up + row * 2 * H + column, a, mask)
-    tl.store(up + row * 2 * H + H + column, b, mask)
+    if INTERLEAVED:
+        tl.store(up + row * 2 * H + w_row[None, :], tl.interleave(a, b), (route < end)[:, None] & real)
+    else:
+        tl.store(up + row * 2 * H + column, a, mask)
+        tl.store(up + row * 2 * H + H + column, b, mask)
     tl.store(hidden + row * H + column, gated, mask)
 
 
@@ -175,7 +195,7 @@ def combine_kernel(
 @triton.jit(do_not_specialize_on_alignment=ROUTE_VECTORS)
 def up_gradient_kernel(
     d_y,  # [T, D]
-    w_out,  # [E, D, H]
+    w_out,  # [E, D, H], by the strides given
     up,  # [R, 2H]
     gates,  # [R]
     token,  # [R]
@@ -186,9 +206,12 @@ def up_gradient_kernel(
     E: tl.constexpr,
     D: tl.constexpr,
     H: tl.constexpr,
+    STRIDE_D: tl.constexpr,
+    STRIDE_H: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     OFFSET: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -204,11 +227,11 @@ def up_gradient_kernel(
 
     inner = tl.arange(0, DEPTH)
     d_y_tile = d_y + tl.load(token + source)[:, None] * D + inner[None, :]
-    w_tile = w_out + expert * D * H + (inner[:, None] * H + column)
+    w_tile = w_out + expert * D * H + (inner[:, None] * STRIDE_D + column * STRIDE_H)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, D, DEPTH):
         deep = _inside(k + inner, D, DEPTH)
-        w = tl.load(w_tile + k * H, deep[:, None] & wide, 0.0)
+        w = tl.load(w_tile + k * STRIDE_D, deep[:, None] & wide, 0.0)
         total = _dot(tl.load(d_y_tile + k, deep[None, :], 0.0), w, total)
 
     # A quarter of the columns at a time: all at once would spill registers.
@@ -223,8 +246,13 @@ def up_gradient_kernel(
     for i in tl.static_range(4):
         part = across * COLUMNS + i * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
         mask = (row < end - begin) & _inside(part, H, COLUMNS)
-        a = tl.load(up + (row * 2 * H + part), mask, 0.0).to(tl.float32)
-        b = tl.load(up + (row * 2 * H + H + part), mask, 0.0).to(tl.float32)
+        pair = 2 * (across * COLUMNS + i * (COLUMNS // 4)) + tl.arange(0, COLUMNS // 2)[None, :]
+        paired = (row < end - begin) & _inside(pair, 2 * H, 2 * COLUMNS)
+        if INTERLEAVED:
+            a, b = _in_turns(tl.load(up + (row * 2 * H + pair), paired, 0.0).to(tl.float32))
+        else:
+            a = tl.load(up + (row * 2 * H + part), mask, 0.0).to(tl.float32)
+            b = tl.load(up + (row * 2 * H + H + part), mask, 0.0).to(tl.float32)
         d_hidden = quarters[i].to(tl.float32)
         for_a, for_b = d_hidden, d_hidden
         if LIMIT > 0:
@@ -235,8 +263,12 @@ def up_gradient_kernel(
         silu = a * sigmoid
         d_gate += tl.sum(silu * b * d_hidden, 1)
         tl.store(hidden + (row * H + part), silu * b * gate, mask)
-        tl.store(d_up + (row * 2 * H + part), (sigmoid + silu * (1 - sigmoid)) * b * gate * for_a, mask)
-        tl.store(d_up + (row * 2 * H + H + part), silu * gate * for_b, mask)
+        d_a, d_b = (sigmoid + silu * (1 - sigmoid)) * b * gate * for_a, silu * gate * for_b
+        if INTERLEAVED:
+            tl.store(d_up + (row * 2 * H + pair), tl.interleave(d_a, d_b), paired)
+        else:
+            tl.store(d_up + (row * 2 * H + part), d_a, mask)
+            tl.store(d_up + (row * 2 * H + H + part), d_b, mask)
     tl.store(d_gates + begin.to(tl.int64) * ACROSS + across + row * ACROSS, d_gate[:, None], row < end - begin)
 
 
