@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def run(config: Config) -> None:
     small = shrink(config)
     if config.cluster.address is None:
-        for target in config.targets():
+        for target in config.own_code():
             target.check_is_here()
     with Cluster(config.cluster.address) as cluster:
         placement = cluster.place(config.cluster)
@@ -62,7 +62,7 @@ def _described(coverage: Coverage, config: Config) -> str:
         "router noise held fixed (and off for the reference)": config.model.moe.noise and coverage.routed,
         "your own model or loss, on one process, as the reference": config.model.custom or config.train.loss,
         "transformers' own code as the reference, with every kind of block": not (
-            config.model.is_decoder or config.targets()
+            config.model.is_decoder or config.own_code()
         ),
         "your router's logits and select lent to the reference": config.model.moe.router and coverage.routed,
     }
@@ -88,6 +88,6 @@ def _say(text: str) -> None:
 def _work(config: Config, folder: str, device: "torch.device", _report: Report, _stop: Callable[[], bool]) -> Findings:
     from raymoe.testing.gradcheck import check_gradients  # here, so that only the workers import torch
 
-    if config.targets():  # as in training
+    if config.own_code():  # as in training
         sys.path.append(folder)
     return check_gradients(config, device)

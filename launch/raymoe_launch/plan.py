@@ -33,7 +33,7 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     asked, workers, refusal = _compose(lambda *more: compose([*training, *more], folder, name))
     check_can_plan(asked)
     size, trained = (architecture := architecture_of(asked.model)).sizes, ""
-    if asked.freezes and not asked.model.targets():
+    if asked.freezes and not asked.model.own_code():
         from raymoe.run.keys import preview  # it loads numpy
 
         asked = preview(asked)

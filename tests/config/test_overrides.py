@@ -58,7 +58,7 @@ def test_own_code_is_named_alike_everywhere(key, tmp_path):
         (tmp_path / "mine.yaml").write_text(text)
         assert compose([], tmp_path, "mine") == expected
         search = Search([f"{inside}.depth=3,4"], tmp_path, "mine")
-        assert [search.config(point).targets()[0].entry for point in search.grid()] == [entry, entry | {"depth": 4}]
+        assert [search.config(point).own_code()[0].entry for point in search.grid()] == [entry, entry | {"depth": 4}]
 
 
 @either

@@ -262,7 +262,7 @@ def test_draws_follow_the_seed_and_the_position_and_disturb_no_others():
 
 def test_the_driver_does_not_import_the_dataset():
     with open_run(small({"run.dir": "run", "data.sources": [{"dataset": {"_target_": "absent.Rows"}}]})) as opened:
-        assert [str(each) for each in opened.config.targets()] == ["data.sources[0].dataset._target_=absent.Rows"]
+        assert [str(each) for each in opened.config.own_code()] == ["data.sources[0].dataset._target_=absent.Rows"]
 
 
 def train_until(opened, last):

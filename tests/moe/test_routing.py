@@ -312,7 +312,7 @@ def test_a_bad_target_is_named(router, message):
 
 
 def test_a_config_finds_a_routers_module_in_the_working_folder_and_imports_nothing(tmp_path, monkeypatch):
-    (target,) = MoEConfig(router={"_target_": "untrusted.Mine"}).targets()
+    (target,) = MoEConfig(router={"_target_": "untrusted.Mine"}).own_code()
     with pytest.raises(ConfigError, match="there is no module untrusted in the working folder"):
         target.check_is_here()
     (tmp_path / "untrusted.py").write_text("raise SystemExit")

@@ -109,7 +109,7 @@ class Cluster:
             self._signals.check()
             choices = self._choices(Config.from_flat(derive_keys(config.flat())))
             if self._address is None:
-                for target in config.targets():
+                for target in config.own_code():
                     target.check_is_here()
             with open_run(config, None if self._address is None else tokenize_on_ray) as run:
                 if not run.finished:

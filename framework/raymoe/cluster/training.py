@@ -76,7 +76,7 @@ def least_memory(config: Config) -> int:
         return 0
     shapes, parallel, workers = architecture(config), config.parallel, config.cluster.workers
     held = 0
-    for size, copies in (shapes.sizes, 1), (shapes.trained(None if config.model.targets() else config.train), 3):
+    for size, copies in (shapes.sizes, 1), (shapes.trained(None if config.model.own_code() else config.train), 3):
         held += copies * (size.total // workers if parallel.shard else size.dense + size.experts // parallel.expert)
     return held * (8 if config.train.precision == "fp64" else 4)
 
@@ -94,6 +94,6 @@ def _work(run: Run, folder: str, device: "torch.device", report: Report, stop: C
     with importing():
         from raymoe.train.loop import run_worker  # here, so that only the workers import torch
 
-    if run.config.targets():  # the user's own code may lie in the driver's working folder
+    if run.config.own_code():  # the user's own code may lie in the driver's working folder
         sys.path.append(folder)
     return run_worker(run, device, report, stop, progress.set)

@@ -141,7 +141,7 @@ class DataConfig(Section):
         """Likewise, the user's own datasets."""
         return {name: source for name, source in self._all_sources().items() if source.dataset}
 
-    def targets(self) -> list[Target]:
+    def own_code(self) -> list[Target]:
         return [Target(name, source.dataset or {}) for name, source in self.named_datasets().items()]
 
     def _all_sources(self) -> dict[str, Source]:

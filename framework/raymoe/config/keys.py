@@ -102,12 +102,12 @@ class Section:
     def target_keys(cls) -> list[str]:
         return [name for name, field in cls.declared_keys() if "target" in field.metadata]
 
-    def targets(self) -> list[Target]:
+    def own_code(self) -> list[Target]:
         """All of the user's own code that this section names."""
         found = []
         for field in dataclasses.fields(self):
             if _section_type(field):
-                found += getattr(self, field.name).targets()
+                found += getattr(self, field.name).own_code()
             elif "target" in field.metadata:
                 found += Target.all_of(self.prefix + field.name, getattr(self, field.name))
         return found

@@ -122,7 +122,7 @@ def _for_transformers(
 
 def check_layout(config: Config, source: Source | None) -> None:
     """Refuses what the shapes of the parameters rule out. Those of the user's own code are known only to a worker."""
-    if config.model.targets():
+    if config.model.own_code():
         return
     architecture, parallel = architecture_of(config.model, source), config.parallel
     architecture.tuning(config)

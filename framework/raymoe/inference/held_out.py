@@ -61,7 +61,7 @@ def own_text(saved: SavedRun, config: Config, repeated: str | None) -> Corpus:
 
 def check_repeated(saved: SavedRun, repeated: str | None) -> None:
     """Reading a dataset imports and calls whatever the folder names, so the user has to name it too."""
-    targets = saved.config.data.targets()
+    targets = saved.config.data.own_code()
     if {target.name for target in targets} == set(repeated.split(",") if repeated else ()):
         return
     if not targets:

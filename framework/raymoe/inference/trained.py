@@ -108,7 +108,7 @@ def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, st
         block.register_forward_pre_hook(fetch)
         block.register_forward_hook(lambda *_: resize({}))
 
-    if config.model.is_decoder and not (streaming or config.model.targets() or config.freezes):
+    if config.model.is_decoder and not (streaming or config.model.own_code() or config.freezes):
         model.to(dtype).to_empty(device=device)  # drawing a large model's weights takes longer than loading them
     else:  # it may have buffers that no checkpoint holds
         give_values(model, config, device, dtype, None, False, stream if streaming else lambda block: None)

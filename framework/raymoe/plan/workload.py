@@ -73,7 +73,7 @@ class Workload:
 
     @functools.cached_property
     def tuned(self) -> Tuned:
-        return self.architecture.tuned(Config() if self.config.model.targets() else self.config)
+        return self.architecture.tuned(Config() if self.config.model.own_code() else self.config)
 
     def weight_cast(self, kind: Literal["dense", "experts"]) -> float:
         """As `cast`, for such a weight. One that is held in bf16 needs none."""

@@ -63,7 +63,7 @@ def check_gradients(config: Config, device: torch.device | str = "cpu") -> Findi
         )
         versus = AgainstReference(trial)
         # The reference has no dropout or noise, so only finite differences see the gradient with them.
-        gradient = trial.real(randomness=True)[1] if config.model.is_random or config.targets() else versus.gradient
+        gradient = trial.real(randomness=True)[1] if config.model.is_random or config.own_code() else versus.gradient
         groups = [_check_group(name, mask, gradient, trial, versus) for name, mask in versus.masks.items()]
         findings = Findings(trial.coverage, versus.losses, groups)
         if findings.failed:

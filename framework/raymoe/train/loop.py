@@ -171,7 +171,7 @@ def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
     model, flops_per_token = run.config.model, 6 * in_matmuls
     if not model.custom:
         architecture = architecture_of(model, run.source)
-        flops_per_token = (architecture.sizes if model.targets() else architecture.tuned(run.config)).flops_per_token
+        flops_per_token = (architecture.sizes if model.own_code() else architecture.tuned(run.config)).flops_per_token
     for text in [*run.notices, *([f"This command changes {', '.join(run.changes)}."] if run.changes else [])]:
         report(Notice(text))
     peak = (run.config.train.peak_tflops or 0) * 1e12 or peak_flops(device, trainer.precision)

@@ -54,7 +54,7 @@ class Trainer:
         self.meter, self._layers = self.sync.meter, moe_layers(self.model)
         for layer in self._layers:
             layer.experts.meter = self.meter
-        self._may_draw = config.model.is_random or not config.model.is_decoder or bool(config.targets())
+        self._may_draw = config.model.is_random or not config.model.is_decoder or bool(config.own_code())
         frozen = {name: each for name, each in self.model.named_parameters() if not each.requires_grad}
         # Not the vectors, of which one may be a routing bias.
         self.constant = {f"model.{name}" for name, each in frozen.items() if sum(size > 1 for size in each.shape) > 1}
