@@ -26,8 +26,9 @@ DEFAULT = (
     "chaos",
     "their_code",
     "families",
+    "chat",
 )
-ON_TEXT = ("learning", "quality", "upcycle", "published")  # these need --data
+ON_TEXT = ("learning", "quality", "upcycle", "published", "lora")  # these need --data
 NAMES = (*DEFAULT, *ON_TEXT)
 MODULES = {"ray": "on_ray"}  # a file named ray.py would hide Ray from a script that is run from this folder
 RESULTS = Path(__file__).parent / "results"
@@ -69,7 +70,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, which only show that a benchmark runs")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: benchmarks/results, or quick/ within it")
     parser.add_argument("--data", type=Path, metavar="PATH", help="a text file or folder to train on")
-    parser.add_argument("--steps", type=int, help="the length of the runs of learning, upcycle and published")
+    parser.add_argument("--steps", type=int, help="the length of the runs of learning, upcycle, published and chat")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"there is no benchmark {unknown[0]}. Choose from {', '.join(NAMES)}.")

@@ -43,8 +43,8 @@ def run(options: Options) -> Result:
     keys = keys | {"model.init_from": source, "train.steps": 2 if options.quick else options.steps or 10}
     arguments = [f"{name}={value}" for name, value in keys.items()]
     commands = [
-        _launch("train", *arguments, f"data.path={options.data}", f"run.dir={folder}"),
-        _launch("export", f"run.dir={folder}", f"to={exported}"),
+        launch("train", *arguments, f"data.path={options.data}", f"run.dir={folder}"),
+        launch("export", f"run.dir={folder}", f"to={exported}"),
     ]
     saved = read_run(folder)
     config, records = saved.config, saved.records()
@@ -67,7 +67,7 @@ def run(options: Options) -> Result:
     return Result(notes, {"Commands": commands, "In transformers": models}, [gap])
 
 
-def _launch(*arguments: str) -> Row:
+def launch(*arguments: str) -> Row:
     start, peak = time.perf_counter(), 0
     with subprocess.Popen([sys.executable, "-m", "raymoe_launch", *arguments], env=os.environ) as command:
         while command.poll() is None:
