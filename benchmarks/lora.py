@@ -44,8 +44,8 @@ def run(options: Options) -> Result:
         Target("Bytes for a parameter of the base", per_parameter, "below", 3, ""),
     ]
     notes = [
-        f"{source}, with rank 8 on attention and experts, computing in fp32 on rows of {LENGTH} tokens. The first losses"
-        " agree within 1e-4. Memory is the peak resident size in the steps, summed over the workers."
+        f"{source}, with rank 8 on attention and experts, computing in fp32 on rows of {LENGTH} tokens. The first"
+        " losses agree within 1e-4. Memory is the peak resident size in the steps, summed over the workers."
     ]
     return Result(notes, {"512 tokens a step": small, "4,096 tokens a step": large}, targets)
 

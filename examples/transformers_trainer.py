@@ -29,14 +29,15 @@ class Rebalancing(transformers.TrainerCallback):
 
 
 def fit(source: str, text: str, folder: str, steps: int = 20, lr: float = 5e-5) -> list[float]:
-    model = raymoe.parallelize(
-        transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32"), raymoe.Layout()
-    )
+    # Trainer's own loading would skip the experts of most families, whose names on disk differ from those in memory.
+    last = transformers.trainer_utils.get_last_checkpoint(folder) if Path(folder).is_dir() else None
+    model = transformers.AutoModelForCausalLM.from_pretrained(last or source, dtype="float32")
+    model = raymoe.parallelize(model, raymoe.Layout())
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     ids = torch.tensor(tokenizer(Path(text).read_text(encoding="utf-8-sig"))["input_ids"])
     rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, LENGTH, LENGTH)]
     arguments = transformers.TrainingArguments(
-        folder, max_steps=steps, learning_rate=lr, logging_steps=1, save_strategy="no", report_to="none"
+        folder, max_steps=steps, learning_rate=lr, logging_steps=1, save_steps=max(steps // 2, 1), report_to="none"
     )
     trainer = BalancingTrainer(
         model,
@@ -46,7 +47,7 @@ def fit(source: str, text: str, folder: str, steps: int = 20, lr: float = 5e-5) 
         processing_class=tokenizer,
         callbacks=[Rebalancing()],
     )
-    trainer.train()
+    trainer.train(resume_from_checkpoint=last)
     trainer.save_model()
     return [record["loss"] for record in trainer.state.log_history if "loss" in record]
 

@@ -1,8 +1,10 @@
 """`raymoe.parallelize` on a `transformers` model, in the user's own trainer."""
 
 import copy
+import pickle
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -15,6 +17,7 @@ from examples import transformers_torchrun, transformers_trainer
 from examples.own_model import ConvMoE
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.data.tokenizer import ByteTokenizer
+from raymoe.model.interface import moe_layers
 
 IDS = torch.randint(256, (4, 12), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(12) >= torch.tensor([[0], [3], [7], [0]])).long()  # pads on the left
@@ -99,6 +102,33 @@ def test_misuse_is_named(tiny):
         raymoe.parallelize(transformers.AutoModelForCausalLM.from_config(dense), raymoe.Layout())
 
 
+def test_what_would_go_round_our_experts_is_refused(tiny, tmp_path):
+    source, attention = tiny("deepseek_v3"), peft.LoraConfig(target_modules=["o_proj"])
+    with pytest.raises(ConfigError, match="Parallelize that first"):
+        raymoe.parallelize(peft.get_peft_model(unmodified(source), attention), raymoe.Layout())
+    assert peft.get_peft_model(parallelized(source), attention)(IDS).logits.requires_grad
+    with pytest.raises(ConfigError, match="PEFT cannot adapt"):
+        peft.get_peft_model(parallelized(source), peft.LoraConfig(target_parameters=["experts.down_proj"]))(IDS)
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    options = {"device_map": places | {"model.layers": "disk"}, "offload_folder": tmp_path}
+    with pytest.raises(ConfigError, match="no device_map"):
+        raymoe.parallelize(
+            transformers.AutoModelForCausalLM.from_pretrained(tiny("gpt_oss"), **options), raymoe.Layout()
+        )
+
+
+def test_the_pads_of_a_multimodal_model_are_not_routed(tiny):
+    model, seen = raymoe.parallelize(unmodified(tiny("gemma4")), raymoe.Layout()), []
+    next(iter(moe_layers(model))).register_forward_hook(lambda *call: seen.append(call[2][2].tokens))
+    model(input_ids=IDS % 100, attention_mask=MASK)
+    assert seen == [MASK.sum()]
+
+
+def test_the_model_can_be_pickled(tiny):
+    model = parallelized(tiny("gpt_oss"))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, model(IDS).logits)
+
+
 def saved_by_all(source, folder, expert, shard):
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     raymoe.parallelize(model, raymoe.Layout(expert), shard=shard)
@@ -146,3 +176,7 @@ def test_the_torchrun_example_gives_one_curve_on_one_worker_and_on_two(with_toke
 def test_the_trainer_example_learns_and_moves_the_biases(with_tokenizer, text, tmp_path):
     curve = transformers_trainer.fit(with_tokenizer, text, str(tmp_path / "out"), 8, 1e-2)
     assert_learned(curve, with_tokenizer, tmp_path / "out")
+    unbroken = tensors_in(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out/checkpoint-8")
+    transformers_trainer.fit(with_tokenizer, text, str(tmp_path / "out"), 8, 1e-2)
+    assert_close(tensors_in(tmp_path / "out"), unbroken)

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.families import tensors_in
-from benchmarks.tiny_families import publish, unmodified
+from benchmarks.tiny_families import default_config, publish, unmodified
 from raymoe.config import Config, ConfigError
 from raymoe.config.hardware import LOGITS_PER_CHUNK
 from raymoe.data import prepare_corpus
@@ -26,6 +26,7 @@ from raymoe.run.derived_keys import derive_keys
 from raymoe.run.folder import open_run
 from raymoe.run.keys import resolve_auto
 from raymoe.run.saved import read_run
+from raymoe.testing import check_gradients
 from raymoe.train import train
 from raymoe.train.loop import run_worker
 from raymoe.train.loss import MicroBatch, predict
@@ -193,9 +194,10 @@ def test_frozen_weights_stay_have_no_moments_and_can_thaw_in_a_fork(tiny, keyed)
     source = tiny("granitemoe")
     run(config := keyed(source, {"train.freeze": ["*.experts.*", "*embed*"], "train.steps": 2, "checkpoint.every": 1}))
     saved, before = saved_tensors(config.run.dir, 1), dict(unmodified(source).named_parameters())
+    model = load_model(config.run.dir, 1).model
     for name, weight in before.items():
         frozen = ".experts." in name or "embed" in name
-        assert (torch.equal(saved[f"model.{name}"], weight), f"adam1.{name}" not in saved) == (frozen, frozen)
+        assert (torch.equal(model.get_parameter(name), weight), f"adam1.{name}" not in saved) == (frozen, frozen)
     run(fork := keyed(source, {"run.fork_from": config.run.dir, "train.steps": 3}, name="fork"))
     assert not any(torch.equal(saved_tensors(fork.run.dir, 3)[f"model.{name}"], each) for name, each in before.items())
 
@@ -326,7 +328,7 @@ def test_eval_generate_and_report_read_the_run_and_capacity_is_compared_at_expor
 def test_the_plan_has_the_models_shapes_and_loads_no_torch(tiny):
     source = tiny("qwen3_5_moe_text")
     shapes = architecture_of(Config.from_flat(derive_keys({"model.init_from": str(source)})).model).shapes()
-    assert shapes == {name: list(each.shape) for name, each in unmodified(source).named_parameters()}
+    assert shapes == {name: each.shape for name, each in unmodified(source).named_parameters()}
     code = (
         "import sys; from raymoe_launch.cli import main\n"
         f"assert main(['plan', 'model.init_from={source}', 'cluster.workers=2', 'train.freeze=*.experts.*']) == 0\n"
@@ -405,3 +407,41 @@ def test_quantised_weights_load_exactly_and_export_in_bf16(
         each.dtype == torch.bfloat16 for name, each in written.items() if ".experts." in name and "bias" not in name
     )
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("scale", "declared", "loads"), [("_scale", True, True), ("_scale", False, False), (None, True, False)]
+)
+def test_fp8_experts_load_with_their_scales_or_not_at_all(scale, declared, loads, tiny, keyed, tmp_path):
+    source = shutil.copytree(tiny("qwen2_moe"), tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors |= {name: (64 * tensors[name]).to(torch.float8_e4m3fn)}
+        tensors |= {name + scale: torch.tensor(1 / 64)} if scale else {}
+    save_file(tensors, source / "model.safetensors")
+    edit(source / "config.json", quantization_config={"quant_method": "fp8"} if declared else ...)
+    if loads:
+        name, model = "model.layers.0.mlp.experts.down_proj", trainer_of(keyed(source), tmp_path).model
+        assert_close(model.get_parameter(name), unmodified(tiny("qwen2_moe")).get_parameter(name), rtol=0.07, atol=1e-3)
+    else:
+        with pytest.raises(ConfigError, match="scale"), open_run(keyed(source)):
+            pass
+
+
+def test_layers_beyond_the_last_are_carried_only_if_they_predict_further_tokens(tiny, keyed, tmp_path):
+    source = shutil.copytree(tiny("granitemoe"), tmp_path / "source")
+    edit(source / "config.json", num_hidden_layers=1)
+    with pytest.raises(ConfigError, match=r"layers\.1\..*has no place"), open_run(keyed(source)):
+        pass
+    edit(source / "config.json", num_nextn_predict_layers=1)
+    with open_run(keyed(source)) as opened:
+        assert "Exports get them unchanged" in " ".join(opened.notices)
+
+
+@pytest.mark.slow
+def test_the_gradient_check_passes_a_recurrence_and_long_rope(tiny, keyed, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 64, "long_factor": [2.0] * 64, "short_mscale": 1.2, "long_mscale": 1.2}
+    (tmp_path / "config.json").write_text(json.dumps(default_config("phimoe", rope_parameters=rope)))
+    for source in tiny("qwen3_next"), tmp_path:
+        assert not check_gradients(keyed(source, {"data.tokenizer": "bytes"})).failed

@@ -122,11 +122,11 @@ def test_a_key_that_is_added_later_is_refused_until_it_is_listed(monkeypatch):
 def test_an_export_and_its_comparison_of_losses_hold_one_block_at_a_time(saved, tmp_path, monkeypatch):
     run, read, seen = saved({"model.layers": 3, "model.moe.capacity_factor": 1.0}), checkpoint.read_tensors, []
 
-    def noting(folder, state):
+    def noting(folder, state, optional):
         alive = [name for name, storage in seen if not storage.expired() and ".blocks." in name]
         assert not alive and len({name.split(".")[2] for name in state if ".blocks." in name}) <= 1
         seen.extend((name, StorageWeakRef(each.untyped_storage())) for name, each in state.items())
-        return read(folder, state)
+        return read(folder, state, optional)
 
     monkeypatch.setattr(checkpoint, "read_tensors", noting)
     export.main([f"run.dir={run}", f"to={tmp_path}", "model.moe.capacity_factor=null"])

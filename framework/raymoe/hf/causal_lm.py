@@ -40,6 +40,8 @@ def adapt(model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: b
                 raise ConfigError(f"{name} are given no routes, which works only with one expert for each token.")
             parent.forward = functools.partial(scale_inputs, parent)
     find_decoder(model).register_forward_pre_hook(functools.partial(_begin, call), with_kwargs=True)
+    model.register_forward_pre_hook(functools.partial(_note_mask, call), with_kwargs=True)
+    model.register_forward_hook(functools.partial(_forget_mask, call), always_call=True)
     for block in blocks:
         block.register_forward_hook(functools.partial(_restore_in_backward, call))
         for module in block.modules():
@@ -76,12 +78,28 @@ def _strength(holder: Any, name: str) -> float | None:
 
 
 def _begin(call: Call, decoder: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    given = dict(zip(inspect.signature(decoder.forward).parameters, arguments, strict=False)) | options
+    given = _named(decoder, arguments) | options
     inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    padding, mask = call.padding, given.get("attention_mask")
-    if padding is None and isinstance(mask, Tensor) and mask.dim() == 2:
-        padding = mask == 0
-    call.rows = Rows(1 if inputs is None else len(inputs), padding)
+    paddings = call.padding, _padding(given), call.outer_padding
+    call.rows = Rows(1 if inputs is None else len(inputs), next((each for each in paddings if each is not None), None))
+
+
+def _note_mask(call: Call, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """A multimodal model may make another form of it, before its decoder sees it."""
+    call.outer_padding = _padding(_named(model, arguments) | options)
+
+
+def _forget_mask(call: Call, *_: object) -> None:
+    call.outer_padding = None
+
+
+def _named(module: nn.Module, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(module.forward).parameters, arguments, strict=False)) if arguments else {}
+
+
+def _padding(given: dict[str, Any]) -> Tensor | None:
+    mask = given.get("attention_mask")
+    return mask == 0 if isinstance(mask, Tensor) and mask.dim() == 2 else None
 
 
 def _restore_in_backward(call: Call, _block: nn.Module, _arguments: object, result: Any) -> None:

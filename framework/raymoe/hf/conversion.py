@@ -61,13 +61,21 @@ class Conversion:
             elif not name.endswith(_COMPUTED):
                 self._unplaced[name] = target
         self.units, self.left_over = list(units.values()), list(self._unplaced)
+        taken = [*self.state, *(name for unit in self.units for _, name in unit.sources)]
+        self._owners = {name.rpartition(".")[0] for name in taken}
+        self._stems = {".".join(re.findall(r"(.*?)\.(\d+)\.|$", name)[0]) for name in self.state}
 
-    def is_foreign(self, name: str) -> bool:
+    def is_foreign(self, name: str, predicts_ahead: bool) -> bool:
         """Whether a left-over tensor is of a module that the model lacks, or is one that the family ignores."""
         target = self._unplaced[name]
         ignored = self.model._keys_to_ignore_on_load_unexpected or ()
-        owners = {each.rpartition(".")[0] for each in self.state}
-        return target.rpartition(".")[0] not in owners or any(re.search(pattern, target) for pattern in ignored)
+        if any(re.search(pattern, target) for pattern in ignored):
+            return True
+        if self._owners & {each.rpartition(".")[0] for each in (name, target)}:  # such as a scale
+            return False
+        # Only layers that predict further tokens may follow the last block.
+        blocks, number = re.findall(r"(.*?)\.(\d+)\.|$", target)[0]
+        return f"{blocks}.{number}" in self._stems or f"{blocks}.0" not in self._stems or predicts_ahead
 
     def load(
         self,
@@ -120,7 +128,9 @@ class Conversion:
                 if wanted.is_floating_point() and (
                     odd := [each for _, each in unit.sources if listing[each][0] not in _FLOATS]
                 ):
-                    raise ConfigError(f"has {odd[0]} as {listing[odd[0]][0]}. Only fp8 and mxfp4 are dequantised.")
+                    raise ConfigError(
+                        f"has {odd[0]} as {listing[odd[0]][0]}. Only fp8 and mxfp4, with their scales, are dequantised."
+                    )
                 if tensor.shape != wanted.shape:
                     what = stored if unit.converter is None else f"tensors such as {stored} that make {name}"
                     raise ConfigError(

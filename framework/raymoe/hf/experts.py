@@ -30,7 +30,12 @@ class AdaptedExperts(RoutedExperts):
     is_concatenated: bool  # or else the gate's and the up's columns take turns
 
     def forward(self, tokens: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:  # type: ignore[override]
+        if hasattr(self, "parametrizations"):  # its factors would be taken for dense weights, and summed
+            raise ConfigError("PEFT cannot adapt raymoe's experts. Leave them out of its targets, or use lora.rank.")
         return self.layer.for_the_model(tokens, expert_ids, gates)  # type: ignore[operator]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_adapted, (type(self).__bases__[1],), vars(self)
 
     @property
     def hidden(self) -> int:
@@ -80,6 +85,10 @@ class AdaptedExperts(RoutedExperts):
 
 
 def adapt_experts(module: Any, name: str, kernel: str) -> AdaptedExperts:
+    if "forward" in vars(module):
+        raise ConfigError(
+            f"{name} has a hook of accelerate's, which would go round our kernels. Load with no device_map."
+        )
     shapes = [each.shape for each in module.parameters()]
     flat = len(shapes) == 3 and len(set(shapes)) == 1 and len(shapes[0]) == 2
     if not (flat or hasattr(module, "down_proj")) or any(not each.is_floating_point() for each in module.parameters()):
@@ -102,6 +111,10 @@ def adapt_experts(module: Any, name: str, kernel: str) -> AdaptedExperts:
 @functools.cache
 def _adapted_class(own: type) -> type:
     return type(own.__name__, (AdaptedExperts, own), {"__module__": own.__module__})
+
+
+def _new_adapted(own: type) -> Any:
+    return object.__new__(_adapted_class(own))
 
 
 @torch.no_grad()

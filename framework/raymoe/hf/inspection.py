@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import signal
 import sys
 from collections.abc import Collection
@@ -149,10 +150,14 @@ def check_weights(name: str, carries: bool) -> dict[str, Any]:
     source = Source(name)
     shards, model = Shards(source), skeleton(source.config())
     conversion = Conversion(model, shards.names)
+    ahead = bool(re.search(r'(nextn|mtp)\w*": *(true|[1-9[{])', json.dumps(source.config())))
     for each in conversion.left_over:
-        if not (carries and conversion.is_foreign(each)):
+        if not ((foreign := conversion.is_foreign(each, ahead)) and carries):
             more = f" and {len(conversion.left_over) - 1} more" if len(conversion.left_over) > 1 else ""
-            raise source.refusal(f"has the tensor {each}{more}, for which its config.json has no place.")
+            way_out = " model.implementation=transformers carries it to the export." * (
+                foreign and bool(find_experts(model))
+            )
+            raise source.refusal(f"has the tensor {each}{more}, for which its config.json has no place.{way_out}")
     tensors = shards.listing()
     try:
         conversion.check(tensors)

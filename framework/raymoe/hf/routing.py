@@ -37,6 +37,7 @@ class Call:
 
     rows: Rows = field(default_factory=Rows)
     padding: Tensor | None = None  # for the next forward, in place of an attention mask
+    outer_padding: Tensor | None = None  # as the whole model's call had it
 
 
 class GivenRouter(Router):

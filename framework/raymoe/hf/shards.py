@@ -65,7 +65,8 @@ class Shards:
                 shape = [*shape[:-3], 2 * shape[-2] * shape[-1], shape[-3]]
             elif scales and dtype in ("I8", "U8"):
                 shape = [*shape[:-1], 2 * shape[-1]]
-            listing[name] = QUANTISED if scales or dtype.startswith("F8") else dtype, shape
+            is_plain_fp8 = dtype.startswith("F8") and not self._quantization
+            listing[name] = QUANTISED if scales or is_plain_fp8 else dtype, shape
         return listing
 
     def read(self, name: str, share: tuple[int, int] = (0, 1)) -> "Tensor":
@@ -107,7 +108,7 @@ class Shards:
     def _with_scales(self) -> Iterable[tuple[str, tuple[str, ...]]]:
         pairs = {}
         for name in self._files:
-            spellings = [f"{name}_scale_inv", *([f"{name[:-6]}scale"] * name.endswith(".weight"))]
+            spellings = [f"{name}_scale_inv", f"{name}_scale", *([f"{name[:-6]}scale"] * name.endswith(".weight"))]
             spellings += [f"{name[:-6]}scales"] * name.endswith("_blocks")
             pairs[name] = [each for each in spellings if each in self._files][:1]
         scales = {scale for each in pairs.values() for scale in each}

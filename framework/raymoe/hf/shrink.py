@@ -83,9 +83,11 @@ def _narrow(config: dict[str, Any], sizes: dict[str, int], text: dict[str, Any])
             config[name] = config[twin]
     if 0 < (config.get("partial_rotary_factor") or 1) < 1:
         config["partial_rotary_factor"] = 0.5
-    if sections := config.get("mrope_section"):
+    if "mrope_section" in config or "long_factor" in config:
         head = text.get("head_dim") or WIDTH // HEADS
         pairs = (text.get("qk_rope_head_dim") or int(head * config.get("partial_rotary_factor", 1))) // 2
+        config |= {name: config[name][:pairs] for name in ("short_factor", "long_factor") if config.get(name)}
+    if sections := config.get("mrope_section"):
         first = [pairs // len(sections)] * (len(sections) - 1)
         config["mrope_section"] = [*first, pairs - sum(first)]
     for inner in (value for value in config.values() if isinstance(value, dict)):

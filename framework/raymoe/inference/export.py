@@ -97,7 +97,7 @@ class Export:
         if not tensor.is_floating_point():
             return tensor
         dtype = self._chosen or TYPES[self._listing[name][0]]
-        if is_bias and (self._chosen or self._saved.config.model.moe.bias_rate):  # bf16 would change the routes
+        if is_bias and (self._chosen or not torch.equal(tensor, tensor.to(dtype))):  # bf16 would change the routes
             dtype = torch.promote_types(dtype, torch.float32)
         if dtype == torch.float16 and tensor.abs().max() > torch.finfo(dtype).max:
             raise ConfigError(f"{name} has grown beyond the source's float16. Add precision=bf16 or precision=fp32.")

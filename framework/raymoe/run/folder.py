@@ -213,6 +213,11 @@ def _source_notices(config: Config, source: KeptSource) -> list[str]:
     notices, published = [], describe(source)
     if not config.model.is_decoder and config.data.isolate_documents and not published.isolates:
         notices.append(f"{published.family} cannot keep packed documents apart, so each gets its own row.")
+    if (weight := config.model.moe.balance_weight) == published.balance_weight and weight * config.model.moe_layers > 1:
+        notices.append(
+            f"The source's config gives model.moe.balance_weight={weight:.3g}, for a balancing loss of about"
+            f" {weight * config.model.moe_layers:.1f}. That is strong: most use under 0.1. Set the key for less."
+        )
     if carried := source.record.get("carried"):
         notices.append(
             f"The model lacks {len(carried):,} of the source's tensors, such as {carried[0]}."

@@ -76,7 +76,8 @@ def incompatible_keys(parent: Config, fork: Config) -> list[str]:
         "model.dense_hidden": not old.dense_layers or old.mlp_hidden == new.mlp_hidden,
         "model.rope_theta": new.seq_len > old.seq_len,
         "model.depth.skip": bool(old.depth.skip and new.depth.skip),
-        "model.moe.bias_rate": new.moe.bias_rate > 0,  # a new bias starts at zero, but a learned one cannot be dropped
+        # A new bias starts at zero, but a learned one cannot be dropped. A published family always has its own.
+        "model.moe.bias_rate": new.moe.bias_rate > 0 or new.implementation == "transformers",
     }
     harmless |= dict.fromkeys(fork.lora.flat(), not parent.lora.rank)  # likewise for LoRA's updates
     return [name for name in changed_keys(parent, fork) if ROLES[name] is Role.WEIGHTS and not harmless.get(name)]

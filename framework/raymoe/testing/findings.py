@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from raymoe.config import Config
 
-DELTA = 2e-5  # how far a finite difference moves each weight
+DELTAS = (2e-5, 2e-6, 2e-7, 2e-8)  # how far a finite difference moves each weight: the first that serves
 TRUNCATION = 1e-9  # of the fourth-order difference at that distance, relative to the gradient
 LOOSEST = 1e-4  # a gradient so small that its tolerance is above this has not been checked
 

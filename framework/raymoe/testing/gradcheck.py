@@ -15,7 +15,7 @@ from raymoe.hf.source import CONFIG, KeptSource, Source
 from raymoe.run.derived_keys import derive_keys
 from raymoe.run.keys import resolve_auto
 from raymoe.testing.diagnosis import SUSPECTS, likely_causes, symptom
-from raymoe.testing.findings import DELTA, TRUNCATION, Comparison, Findings, Group, resolution
+from raymoe.testing.findings import DELTAS, TRUNCATION, Comparison, Findings, Group, resolution
 from raymoe.testing.shrink import shrink
 from raymoe.testing.trial import Trial, trial_corpus
 from raymoe.train.parallelize import check_model_keys
@@ -130,10 +130,13 @@ def _their_group_of(parameter: str) -> str:
 def _check_group(name: str, mask: Tensor, gradient: Tensor, trial: Trial, versus: AgainstReference) -> Group:
     # Along a direction of unit normal entries, a slope is about the gradient's norm, and a miss about the error's.
     directions = [trial.random_like(gradient) * mask for _ in range(DIRECTIONS)]
-    misses = torch.stack([gradient[mask] @ direction[mask] - trial.slope(direction) for direction in directions])
     size = versus.wanted[mask].norm()  # not the real gradient's, which must not set its own tolerance
-    rounding = resolution(trial.config) * versus.loss / DELTA
-    differences = Comparison(float(misses.abs().max() / size), float(rounding / size + TRUNCATION))
+    for delta in DELTAS:
+        misses = torch.stack([gradient[mask] @ each[mask] - trial.slope(each, delta) for each in directions])
+        rounding = resolution(trial.config) * versus.loss / delta
+        differences = Comparison(float(misses.abs().max() / size), float(rounding / size + TRUNCATION))
+        if differences.agrees or not trial.source:  # a recurrence may curve so sharply that it needs a shorter step
+            break
     reference = versus.compare(mask)
     found = symptom(differences, reference, versus.gradient[mask], versus.spread[mask], *versus.parts[:, mask])
     return Group(name, int(mask.sum()), float(gradient[mask].norm()), differences, reference, found)

@@ -22,7 +22,7 @@ from raymoe.model.interface import adaptable_matrices, moe_layers
 from raymoe.moe.router import build_router, named_router
 from raymoe.parallel.mesh import Layout
 from raymoe.testing.decisions import recording, replaying
-from raymoe.testing.findings import DELTA, Coverage, has_pairs
+from raymoe.testing.findings import Coverage, has_pairs
 from raymoe.testing.reference import reference_losses
 from raymoe.testing.shrink import reads_datasets
 from raymoe.testing.whole import WholeModel
@@ -91,16 +91,16 @@ class Trial:
         _, aux_loss, loss = mean_losses(result, self.layout)
         return self._weights.new_tensor([loss, aux_loss]), *self.whole.gradients()
 
-    def slope(self, direction: Tensor) -> float:
+    def slope(self, direction: Tensor, delta: float) -> float:
         """The loss's derivative along `direction`, by the central difference of fourth order."""
         losses = self._weights.new_zeros(4)
-        for place, distance in enumerate((DELTA, -DELTA, 2 * DELTA, -2 * DELTA)):
+        for place, distance in enumerate((delta, -delta, 2 * delta, -2 * delta)):
             self.whole.set_weights(self._weights + distance * direction)
             with replaying(self.trainer.model, self._choices):
                 losses[place] = self._forward(self.coverage.step)[0]
         self.whole.set_weights(self._weights)
         near, far = self.layout.sum(losses[0::2] - losses[1::2]).tolist()
-        return (8 * near - far) / (12 * DELTA)
+        return (8 * near - far) / (12 * delta)
 
     def reference(self) -> tuple[Tensor, Tensor]:
         """The task and auxiliary losses [2] and their gradients [2, parameters], computed by the first worker alone."""

@@ -41,10 +41,16 @@ def parallelize(model: nn.Module, layout: Layout, *, shard: bool = False, **rout
     With `shard`, FSDP2 also cuts dense weights over all workers, and experts over their replicas. A `transformers`
     model gets our kernels, and takes `capacity`, `balance_weight`, `z_weight`, `bias_rate` and `kernel` as `MoE` does.
     """
-    if hasattr(model, "_raymoe_watched"):
+    if any("_raymoe_watched" in vars(module) for module in model.modules()):
         raise ConfigError("This model is parallelized already.")
     watched = model
-    if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
+    theirs = sys.modules["transformers"].PreTrainedModel if "transformers" in sys.modules else ()
+    inner = next((module for module in model.modules() if isinstance(module, theirs)), None)
+    if inner is not None and inner is not model and not moe_layers(model):
+        raise ConfigError(
+            f"{type(model).__name__} wraps a transformers model. Parallelize that first, and then wrap it."
+        )
+    if inner is model:
         watched = _adapt(model, **routing)
         if layout.expert > 1 or (shard and layout.workers > 1):
             vars(model)["save_pretrained"] = _refuse_to_save
