@@ -65,6 +65,8 @@ def _checksum(content: Content) -> int:
 
 _RULES_OF_1 = {"data.documents": "paragraph", "data.holdout": "tail", "model.moe.group_scores": None}
 _RULES_OF_1 |= {"data.too_long": "split", "model.implementation": "raymoe", "train.frozen_precision": "full"}
+_MANIFEST_OF_1: Content = {"reader": 1, "skipped": 0, "conversations": 0, "spelling": 0}
+_MANIFEST_OF_1 |= {"learned_digest": None, "conversations_digest": None}
 _DEFAULTS_OF_1 = {
     "optim.lr": 3e-3,
     "optim.weight_decay": 0.1,
@@ -74,23 +76,30 @@ _DEFAULTS_OF_1 = {
 
 
 def _run_1_to_2(run: Content, file: StoragePath) -> Content:
-    return run | {"config": run["config"] | _RULES_OF_1, "earlier": [], "corpus": _corpus_1_to_2(run["corpus"])}
+    return run | {
+        "config": run["config"] | _RULES_OF_1,
+        "earlier": [],
+        "corpus": _corpus_1_to_2(run["corpus"]),
+        "forked_at": 0,
+    }
 
 
 def _corpus_1_to_2(corpus: Content) -> Content:
     """A folder was named by its origin alone, and no index was read. A resume finds out which part is plain text."""
 
     def part(old: Content, holdout: str | None) -> Content:
-        manifest = old["manifest"] | {"reader": 1}
+        manifest, shards = old["manifest"] | _MANIFEST_OF_1, [[*shard, 0] for shard in old["shards"]]
         reading: Content = {"indexed": False, "plain_text": False, "holdout": holdout, "kept": [], "fingerprints": ""}
-        return old | {"origin": old["folder"], "manifest": manifest} | reading
+        return old | {"origin": old["folder"], "manifest": manifest, "shards": shards} | reading
 
     validation = corpus["validation"]
     return {
         "parts": [part(each, None if validation else "tail") for each in corpus["parts"]],
         "weights": corpus["weights"],
         "validation": [part(validation, None)] if validation else [],
+        "sets": [],
         "datasets": [],
+        "chat_date": "auto",
         "isolate_documents": corpus["isolate_documents"],
         "documents": "paragraph",
         "holdout": "tail",
@@ -99,7 +108,7 @@ def _corpus_1_to_2(corpus: Content) -> Content:
 
 
 def _tokens_1_to_2(manifest: Content, file: StoragePath) -> Content:
-    return manifest | {"reader": 1}
+    return manifest | _MANIFEST_OF_1
 
 
 def _checkpoint_1_to_2(manifest: Content, file: StoragePath) -> Content:

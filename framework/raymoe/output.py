@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, Self, TextIO
 
 QUIET_S, PIPED_S = 2.0, 30.0  # before progress shows, and between its lines in a pipe
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _dropping = threading.RLock()
 
 
@@ -27,7 +29,12 @@ def write(stream: TextIO | None, text: str) -> OSError | None:
 
 
 def tell(text: str) -> None:
-    write(sys.stderr, f"{text}\n")
+    write(sys.stderr, f"{escaped(text)}\n")
+
+
+def escaped(text: str) -> str:
+    """Users' text, with nothing in it that a terminal would obey. Lines and tabs stay."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Progress:

@@ -16,16 +16,17 @@ from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import Section
 from raymoe.config.overrides import parse_overrides
 from raymoe.config.yaml import to_yaml
-from raymoe.output import expendable_output, write
+from raymoe.output import escaped, expendable_output, write
 from raymoe.signals import Interrupted, Signals
 from raymoe_launch import plan
 from raymoe_launch.compose import compose
 from raymoe_launch.reference import help_text, key_entries
 
 # Each is a module of this package, imported only when it is chosen. It has `main(arguments)`, or else `run(config)`.
-TAKE_A_CONFIG = ("train", "gradcheck", "plan", "doctor")
+TAKE_A_CONFIG = ("train", "data", "gradcheck", "plan", "doctor")
 COMMANDS = {
     "train": "Trains a model, or with -m a sweep. The same command again goes on from the newest checkpoint.",
+    "data": "Shows what a training with the same keys would read and learn. It starts no worker.",
     "gradcheck": "Shrinks the config, and checks its gradients in fp64 on the configured workers.",
     "plan": "Predicts memory, traffic and step time on a named GPU, and suggests a layout that fits.",
     "doctor": "Checks a cluster before a long run, and names the node at fault.",
@@ -34,7 +35,7 @@ COMMANDS = {
     "logs": "Prints a submitted job's output.",
     "stop": "Stops a submitted job, which saves first.",
     "eval": "Measures a run's loss and perplexity.",
-    "generate": "Samples text from a run.",
+    "generate": "Samples text from a run, or has it answer a chat.",
     "export": "Writes a run as a Hugging Face model.",
     "report": "Writes one HTML page on a run or a sweep.",
 }
@@ -67,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (RaymoeError, OSError) as error:
-        write(sys.stderr, f"Error: {error}\n")
+        write(sys.stderr, f"Error: {escaped(str(error))}\n")
         return 2 if isinstance(error, ConfigError) else 1
     return 0
 
@@ -95,6 +96,8 @@ def _run(name: str, arguments: list[str]) -> None:
     parser.add_argument("--cfg", action="store_true", help="print the resolved config, and exit")
     if name == "train":
         parser.add_argument("--multirun", "-m", action="store_true", help="sweep over keys that are given as KEY=A,B")
+    if name == "data":
+        parser.add_argument("--rows", type=int, default=2, metavar="N", help="how many rows to print (default: 2)")
     options = parser.parse_intermixed_args(arguments)
     with expendable_output() if name == "train" and not options.cfg else contextlib.nullcontext():
         _run_with(name, options)
@@ -110,7 +113,9 @@ def _run_with(name: str, options: argparse.Namespace) -> None:
         return plan.run(overrides, options.config_dir, options.config_name)
     config = compose(overrides, options.config_dir, options.config_name)
     if options.cfg:
-        print(to_yaml(importlib.import_module("raymoe.run.keys").preview(config)), end="")
+        print(to_yaml(importlib.import_module("raymoe.run.folder").preview_with_data(config)), end="")
+    elif name == "data":
+        importlib.import_module("raymoe_launch.data").run(config, options.rows)
     else:
         importlib.import_module(f"raymoe_launch.{name}").run(config)
 

@@ -17,9 +17,9 @@ from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from raymoe.config import Config, ConfigError, DataConfig
-from raymoe.config.keys import AUTO, unknown_key
+from raymoe.config.keys import AUTO, Unset, unknown_key
 from raymoe.config.overrides import assign, holder, is_text, keys_in, parse_values, split, typed
-from raymoe.config.presets import presets_folder
+from raymoe.config.presets import STANDS_FOR, displaced, presets_folder
 from raymoe.config.run import FINETUNE
 from raymoe.run.derived_keys import derive_keys
 from raymoe_launch.yaml_files import KEYS, YamlFolder, find_presets, read_yaml, users_mistakes
@@ -131,6 +131,7 @@ class Composer:
                     f"{group} is not a section, so a preset in {group}/ must start with `# @package _global_`."
                 )
         values = {name: field.default for name, field in KEYS.items()} | _flat(composed)
+        values |= {name: KEYS[name].default for name in displaced(self._chosen(overrides))}
         return _with(values, [*self._from_file(overrides).items(), *_of_keys(overrides)])
 
     def values(self, overrides: Sequence[Override], complete: bool = True) -> dict[str, Any]:
@@ -142,20 +143,28 @@ class Composer:
             FINETUNE if values["model.init_from"] and values["model.pretrained"] is not False else {}
         )
         auto = {name: value for name, value in usual.items() if values[name] == AUTO}  # so ${optim.lr} gives a rate
+        unset = {name: int(value) for name, value in values.items() if isinstance(value, Unset)}
         with users_mistakes():
             runtime = self.tree(overrides).hydra.runtime
             of_hydra = {"hydra.runtime.choices": dict(runtime.choices), "hydra.runtime.cwd": runtime.cwd}
-            tree = OmegaConf.create(_nested(values | auto | of_hydra))
+            tree = OmegaConf.create(_nested(values | auto | unset | of_hydra))
             OmegaConf.copy_cache(self._cache, tree)
             resolved = _flat(_without_hydra(tree, resolve=True, throw_on_missing=complete))
             OmegaConf.copy_cache(tree, self._cache)
-        return {name: AUTO if name in auto else typed(name, value, KEYS) for name, value in resolved.items()}
+        return {
+            name: values[name] if name in auto | unset else typed(name, each, KEYS) for name, each in resolved.items()
+        }
 
     def config(self, overrides: Sequence[Override]) -> Config:
-        chosen = _flat({name: value for name, value in _of_keys(overrides) if name in KEYS or keys_in(name, KEYS)})
-        if not self._is_plain:
-            chosen |= _flat({key: value for key, value in self._primary.items() if key not in ("defaults", "hydra")})
-        return Config.from_flat(derive_keys(self.values(overrides), {*chosen, *self._from_file(overrides)}))
+        return Config.from_flat(derive_keys(self.values(overrides), self._chosen(overrides)))
+
+    def _chosen(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        """The keys that the user has written, as opposed to a preset."""
+        chosen = _on_the_line(overrides)
+        if self._is_plain:
+            return self._from_file(overrides) | chosen
+        written = _flat({key: value for key, value in self._primary.items() if key not in ("defaults", "hydra")})
+        return {key: value for key, value in written.items() if key not in displaced(chosen)} | chosen
 
     def _chosen_presets(self, group: str, text: str) -> str | tuple[str, ...]:
         known = self._presets[group]
@@ -172,8 +181,9 @@ class Composer:
 
     def _from_file(self, overrides: Sequence[Override]) -> dict[str, Any]:
         """The keys of a file with no defaults list, less those that a preset on the command line takes over."""
-        overruled: set[str] = set()
+        overruled = displaced(_on_the_line(overrides))
         is_saved = len(self._in_file) > len(KEYS) / 2  # so its keys were resolved, and not each of them chosen
+        overruled |= {name for other, name in STANDS_FOR.items() if is_saved and self._in_file.get(other) is not None}
         for name, value, for_hydra in overrides if self._in_file else ():
             if is_saved:
                 overruled |= _decided_anew(name, self._in_file)
@@ -214,7 +224,9 @@ def _check_hydras_own(name: str, argument: str, sweeping: bool) -> None:
 
 def _decided_anew(changed: str, saved: dict[str, Any]) -> set[str]:
     """The keys of a saved config that `auto` resolved for what the command line now changes."""
-    if changed.startswith(("data.path", "data.sources", "data.dataset._target_", "data.validation")):
+    if changed.startswith(("data.path", "data.sources", "data.dataset._target_", "data.validation")) and (
+        not changed.startswith("data.validation_sets")
+    ):
         return set(DataConfig.auto_keys())
     if changed in ("data.packing", "data.isolate_documents", "data.tokenizer"):
         return {"data.documents"} if saved.get("data.documents") == "file" else set()
@@ -256,6 +268,10 @@ def _preset_values(presets: dict[str, Path], group: str, name: str) -> dict[str,
 
 def _of_keys(overrides: Iterable[Override]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value, for_hydra in overrides if not for_hydra]
+
+
+def _on_the_line(overrides: Iterable[Override]) -> dict[str, Any]:
+    return _flat({name: value for name, value in _of_keys(overrides) if name in KEYS or keys_in(name, KEYS)})
 
 
 def _with(values: dict[str, Any], changes: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from raymoe.run.saved import read_run
 from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import RunOptions, note
 
-OTHER_TEXT = ("data.path", "data.field", "data.prompt_field", "data.response_field", "data.bin_dtype")
+FIELDS = ("data.field", "data.prompt_field", "data.response_field", "data.messages_field")
+OTHER_TEXT = ("data.path", *FIELDS, "data.bin_dtype", "data.max_bad_records")
 
 
 @dataclass
@@ -20,6 +21,7 @@ class EvalOptions(RunOptions):
         "eval.sequences": "",
         **dict.fromkeys(OTHER_TEXT, ""),
         "data.path": "Other text to measure, all of it: a file, folder or glob, in any format that training reads.",
+        "model.seq_len": "Another length of a row, as for conversations that are longer than training's.",
         "train.micro_batch": "Sequences in one pass.",
         **RunOptions.borrowed,
     }
@@ -35,5 +37,7 @@ def main(arguments: Sequence[str]) -> None:
         f"step        {trained.step}\ntokens      {tokens}\nloss        {loss:.6f}\nperplexity  {perplexity:.6g}",
         flush=True,
     )
+    for name, each in ({} if trained.other else trained.evaluate_sets()).items():
+        print(f"loss/{name:<6} {each.loss:.6f}", flush=True)
     if limit is not None and limit < rows:
         note(f"That is on {limit:,} of {rows:,} sequences. eval.sequences=null takes them all.")

@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 
 from raymoe.config import ConfigError
 from raymoe.config.keys import key
-from raymoe.data.tokenizer import Tokenizer
 from raymoe.hf.decoder_family import family_config
 from raymoe.hf.published import describe
-from raymoe.hf.settings import TokenIds, as_exported, exported_settings, with_type
+from raymoe.hf.settings import as_exported, exported_settings, with_type
 from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource
 from raymoe.hf.write import ADAPTER_CONFIG, new_folder, write_adapter, write_json, write_tensors
-from raymoe.run.saved import SavedRun, read_run
+from raymoe.run.saved import SavedRun, read_run, token_ids
 from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import TRUSTED, RunOptions, note
 
@@ -74,7 +73,7 @@ def main(arguments: Sequence[str]) -> None:
 
         source = _source(saved)
         tokenizer = tokenizer and saved.as_published(tokenizer)
-        settings, generation = exported_settings(source, _ids(tokenizer) if tokenizer else None)
+        settings, generation = exported_settings(source, token_ids(saved, tokenizer) if tokenizer else None)
         if source and model.implementation == "transformers":
             config = as_exported(with_vocab(source.config(), model.vocab), settings) | {
                 "model_type": describe(source).family
@@ -126,10 +125,6 @@ def _source(saved: SavedRun) -> KeptSource | None:
             " lacks its generation settings and its context length. For those, put it back and export again."
         )
     return source
-
-
-def _ids(tokenizer: Tokenizer) -> TokenIds:
-    return TokenIds(tokenizer.digest, next(iter(tokenizer.opening), None), tokenizer.eos)
 
 
 def _compare_losses(saved: SavedRun, step: int) -> None:

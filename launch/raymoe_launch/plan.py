@@ -32,6 +32,7 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     plan, training = _split(overrides)
     asked, workers, refusal = _compose(lambda *more: compose([*training, *more], folder, name))
     check_can_plan(asked)
+    asked = _fitted(asked)
     size, trained = (architecture := architecture_of(asked.model)).sizes, ""
     if asked.freezes and not asked.model.own_code():
         from raymoe.run.keys import preview  # it loads numpy
@@ -66,6 +67,17 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
         options = [*(["--config-dir", str(folder)] if folder else []), *(["--config-name", name] if name else [])]
         _suggest(best.config, asked, [*options, *training])
     print("These are predictions for an even load, which no GPU has checked. docs/plan.md has the formulas.")
+
+
+def _fitted(config: Config) -> Config:
+    if not (config.data.path or config.data.sources):
+        return config
+    from raymoe.run.folder import has_open_length, with_data_keys  # only now, as it loads numpy
+
+    if has_open_length(config):
+        config = with_data_keys(config)
+        print(f"model.seq_len={config.model.seq_len} fits the conversations.")
+    return config
 
 
 def _split(overrides: Sequence[str]) -> tuple[PlanConfig, list[str]]:

@@ -23,6 +23,7 @@ Set a key with `launch train KEY=VALUE`, and choose a preset in the same way. Ke
 ROLES_INTRODUCTION = "A key's role says whether it may change when a run [resumes or forks](runs.md#resuming)."
 EXAMPLES = {
     "train": ["data.path=corpus.txt cluster.workers=2 parallel.expert=2", "-m optim.lr=1e-3,3e-3 model.moe.top_k=1,2"],
+    "data": ["data.path=chats.jsonl data.tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct train.epochs=3 --rows 5"],
     "gradcheck": ["cluster.workers=2 parallel.expert=2"],
     "plan": ["model=7b cluster.workers=8 plan.gpu=h100"],
     "doctor": ["cluster.address=auto cluster.workers=2 data.path=corpus.txt"],

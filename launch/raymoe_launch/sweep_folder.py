@@ -16,7 +16,7 @@ from raymoe.config.keys import AUTO, Role
 from raymoe.config.overrides import spelled
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run.folder import check_finished
-from raymoe.run.keys import changed_keys, decides_result, fill_auto, resolve_auto, with_absolute_paths
+from raymoe.run.keys import as_begun, changed_keys, decides_result, fill_auto, resolve_auto, with_absolute_paths
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import SWEEP, SavedRun, find_run
 from raymoe.storage import StoragePath
@@ -89,7 +89,10 @@ class SweepFolder:
 
     def for_trial(self, trial: Trial, config: Config) -> Config:
         """A new trial takes for `auto` what the sweep's others took. One that has begun has values of its own."""
-        return config if trial.folder in self._earlier else fill_auto(config, self._auto)
+        if trial.folder in self._earlier:
+            return config
+        other = next(filter(None, (self._run(folder, begun=False) for folder in self._trials)), None)
+        return fill_auto(config, ({"data.chat_date": other.config.data.chat_date} if other else {}) | self._auto)
 
     def mark_differences(self, config_of: ConfigOf) -> None:
         """So that the table shows no earlier command's trial as if this one's keys had trained it."""
@@ -110,9 +113,9 @@ class SweepFolder:
             ROLES[name] is Role.NEUTRAL and name not in swept for name in _differences(saved, config)
         )
 
-    def _run(self, folder: str) -> SavedRun | None:
+    def _run(self, folder: str, begun: bool = True) -> SavedRun | None:
         with suppress(ConfigError):  # the trial says so, if it is trained
-            if (saved := find_run(self.dir / folder)) and saved.has_begun:
+            if (saved := find_run(self.dir / folder)) and (not begun or saved.has_begun):
                 return saved
         return None
 
@@ -195,6 +198,7 @@ def _shown(trials: Iterable[Trial]) -> list[Trial]:
 
 def _differences(saved: SavedRun, config: Config) -> list[str]:
     """A key that waits for the data to be read is taken to be the same."""
+    config = as_begun(config, saved)
     values = config.flat()
     return [
         name for name in changed_keys(saved.config, config) if name not in Config.auto_keys() or values[name] != AUTO

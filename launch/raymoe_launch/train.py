@@ -154,7 +154,8 @@ class Terminal(RunView):
 
 
 def _losses(record: dict[str, Any]) -> str:
-    return "  ".join(f"{name} {_number(record[name], '.4f')}" for name in ("loss", "val_loss") if name in record)
+    names = sorted(name for name in record if name == "loss" or name.partition("/")[0] == "val_loss")
+    return "  ".join(f"{name} {_number(record[name], '.4f')}" for name in names)
 
 
 def _number(value: float | None, layout: str) -> str:

@@ -1,4 +1,3 @@
-import io
 import itertools
 import struct
 
@@ -11,11 +10,6 @@ from raymoe.run.derived_keys import derive_keys
 from tests.data import samples
 
 IDS = np.random.default_rng(0).integers(3, 250, 200)
-
-
-def saved_by_numpy(array):
-    np.save(stream := io.BytesIO(), array)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int32", "int64"])
@@ -67,12 +61,10 @@ def test_ids_are_checked_against_the_vocabulary_also_when_cached(corpus_of):
         ((IDS * 600).astype("<u4").tobytes(), {"bin_dtype": "uint16"}, "as wider tokens would"),
         (IDS.astype("<i8").tobytes(), {"bin_dtype": "uint16"}, "as wider tokens would"),
         (IDS.astype("<u2").tobytes(), {"bin_dtype": "uint32"}, r"or check data\.bin_dtype=uint32"),
-        (saved_by_numpy(IDS), {"bin_dtype": "int64"}, "header of NumPy"),
-        (np.array([20240520, 1, 9], "<i4").tobytes(), {"bin_dtype": "uint16"}, r"header of llm\.c"),
         (b"PK\x03\x04weights.", {"bin_dtype": "uint16"}, "header of a zip archive"),
         (b"ab", {"bin_dtype": "uint8", "packing": False}, "only an EOS token can say"),
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_a_file_that_would_be_misread_is_refused(corpus_of, cache, raw, keys, message):
     with pytest.raises(ConfigError, match=message):

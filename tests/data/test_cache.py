@@ -35,6 +35,8 @@ def test_the_cache_has_the_documented_format(corpus_of):
     tokens = b"abc\n\ndef\n\n"
     ends, responses = (a.to_bytes(8, "little") + b.to_bytes(8, "little") for a, b in [(5, 10), (2, 6)])
     assert json.loads(files.pop("manifest.json")) == {
+        **dict.fromkeys(("skipped", "conversations", "spelling"), 0),
+        **dict.fromkeys(("learned_digest", "conversations_digest")),
         "format": 2,
         "dtype": "uint8",
         "tokens": 10,

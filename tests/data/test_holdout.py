@@ -100,7 +100,7 @@ def test_auto_is_resolved_for_each_source(tmp_path, cache):
     config = DataConfig(sources=[{"path": str(tmp_path / name)} for name in ("a.txt", "[bc].txt")])
     corpus = prepare_corpus(config, cache)
     assert [part["holdout"] for part in corpus.record()["parts"]] == ["tail", "spread"]
-    assert corpus.resolved_keys() == {"data.documents": "file", "data.holdout": "auto", "data.too_long": "auto"}
+    assert (corpus.documents, corpus.holdout, corpus.too_long) == ("file", "auto", "auto")
 
 
 def test_the_spread_is_pinned_because_resumed_runs_depend_on_it(numbered):

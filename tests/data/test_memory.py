@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import Sampler, prepare_corpus, records, text, tokenizing, training_order
+from raymoe.data import Sampler, prepare_corpus, record, text, tokenizing, training_order
 from tests.data import samples
 
 MB = 1 << 20
@@ -53,7 +53,7 @@ def test_a_tokenizer_is_given_a_batch_and_not_the_text(tmp_path, cache, monkeypa
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.zst", "a.parquet"])
 def test_a_record_over_the_limit_is_refused_without_being_read_whole(tmp_path, cache, monkeypatch, name):
-    monkeypatch.setattr(records, "LARGEST_RECORD", 1000)
+    monkeypatch.setattr(record, "LARGEST_RECORD", 1000)
     huge = "x" * 8 * MB
     raw = (
         samples.parquet({"text": ["a", huge]}, row_group_size=1)

@@ -9,7 +9,7 @@ import pyarrow.csv
 import pytest
 
 from raymoe.config import ConfigError, DataConfig
-from raymoe.data import prepare_corpus, records, tokenize_here
+from raymoe.data import prepare_corpus, record, tokenize_here
 from raymoe.data.tokenizing import split_extent
 from tests.data import naive, samples
 
@@ -113,7 +113,7 @@ def test_a_bad_csv_file_is_reported_with_its_line_and_cause(corpus_of, raw, caus
         (b'{"text": "cut', r"line 5: it is not JSON \(Unterminated string starting at column 10\)"),
         (b'{"text": "a"} {"text": "b"}', r"line 5: it is not JSON \(Extra data"),
         (b'[{"text": "a"}]', "line 5: it is a list. Each line must be one whole object"),
-        (b"[", "line 5: it is not JSON .* turns a JSON array into such lines"),
+        (b"{", "line 5: it is not JSON .* must be in an array"),
         (b'"a"', "line 5: it is a string"),
         (b'{"Text": "a", "id": 1}', r"line 5: it has no field 'text'\. Its fields are 'Text', 'id'\. Choose"),
         (b'{"text": null, "body": "a"}', "line 5: its field 'text' is null, not text. Its text fields are 'body'"),
@@ -133,7 +133,7 @@ def test_a_bad_line_is_reported_with_its_file_line_and_cause(corpus_of, cache, s
 
 def test_a_record_may_reach_the_limits(corpus_of, monkeypatch):
     line = b'{"text": "a", "b": %s}' % (b"[" * 499 + b"]" * 499)
-    monkeypatch.setattr(records, "LARGEST_RECORD", len(line))
+    monkeypatch.setattr(record, "LARGEST_RECORD", len(line))
     assert len(samples.cached_documents(corpus_of(line + b"\r\n" + line, "a.jsonl"))) == 2
     with pytest.raises(ConfigError, match="line 1: it is longer than the limit"):
         corpus_of(line + b" \n", "a.jsonl")
@@ -155,14 +155,14 @@ def test_a_damaged_archive_is_refused(corpus_of, name, pack, damage):
         (samples.parquet({"body": ["a"], "id": [1]}), "no column 'text'. Its columns are 'body', 'id'"),
         (samples.parquet({"text": [1], "body": ["a"]}), "'text' is int64, not text. Its text columns are 'body'"),
         (samples.parquet({"text": pyarrow.array([b"a", b"\xe9"]).view(pyarrow.string())}), "row 2: .* byte 0xe9"),
-        (samples.parquet({"text": ["a", "b" * 101]}), "row 2: .*over the limit of 100 bytes"),
+        (samples.parquet({"text": ["a", "b" * 101]}), "row 2: .*over the limit of 100 characters"),
         (samples.parquet({"text": ["a"]})[:-9], "is cut short, damaged or not Parquet"),
         (samples.parquet({"text": pyarrow.array([], pyarrow.string())}), "is empty"),
     ],
     ids=["null", "missing", "number", "not UTF-8", "long", "cut", "empty"],
 )
 def test_a_bad_parquet_file_is_reported_with_its_row_and_cause(corpus_of, monkeypatch, raw, cause):
-    monkeypatch.setattr(records, "LARGEST_RECORD", 100)
+    monkeypatch.setattr(record, "LARGEST_RECORD", 100)
     with pytest.raises(ConfigError, match=rf"a\.parquet.*{cause}"):
         corpus_of(raw, "a.parquet")
 

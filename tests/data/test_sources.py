@@ -288,9 +288,9 @@ def test_what_only_looks_like_text_is_refused(name, content, message):
         ({"path": "a.txt", "validation": "a.jsonl", "holdout": "tail"}, "holdout=tail has no"),
         ({"path": "a.jsonl", "too_long": "drop"}, r"data\.too_long=drop has no effect"),
         ({"path": "a.parquet.gz"}, "compressed as a whole"),
-        ({"path": "a.jsonl.XZ"}, r"is a \.xz file, which raymoe does not read\. Unpack"),
+        ({"path": "a.jsonl.LZ4"}, r"is a \.lz4 file, which raymoe does not read\. Unpack"),
         ({"path": "a.tar.gz"}, r"is a \.tar file"),
-        ({"path": "*.arrow"}, r"a\.arrow is a \.arrow file.*Parquet"),
+        ({"path": "*.avro"}, r"a\.avro is a \.avro file.*Parquet"),
         ({"path": "s3://me:secret@bucket/a.jsonl"}, r"^data\.path is a URL(?!.*secret)"),
         ({"validation": "https://host/a.txt"}, r"data\.validation is a URL"),
         ({"prompt_field": "question"}, r"data\.prompt_field and response_field go together"),
@@ -307,7 +307,7 @@ def test_what_only_looks_like_text_is_refused(name, content, message):
     ],
 )
 def test_keys_that_cannot_be_meant_are_refused_before_anything_is_read(keys, message):
-    make("a.txt", "a.jsonl", "a.parquet.gz", "a.jsonl.XZ", "a.tar.gz", "a.arrow")
+    make("a.txt", "a.jsonl", "a.parquet.gz", "a.jsonl.LZ4", "a.tar.gz", "a.avro")
     with pytest.raises(ConfigError, match=message):
         texts(**keys)
     assert not Path("cache").exists()

@@ -93,7 +93,7 @@ def test_a_run_of_format_1_is_known_by_its_files_and_keeps_its_rules(capsys):
     store_in_format_1(b"an earlier reader's tokens", folder)
     corpus = opened(documents="paragraph", holdout="tail")
     assert (trained_on(corpus), capsys.readouterr().err) == (b"an earlier reade", "")
-    assert corpus.resolved_keys() == dict(zip(NEWER_KEYS, ["paragraph", "tail", "split"], strict=True))
+    assert [corpus.resolved_keys()[key] for key in NEWER_KEYS] == ["paragraph", "tail", "split"]
     written = yaml.safe_load(Path("run/config.yaml").read_text())["data"]
     assert [written[name] for name in ("documents", "holdout", "too_long")] == ["auto", "tail", "auto"]
     shutil.rmtree("run/tokens")

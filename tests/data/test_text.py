@@ -61,7 +61,7 @@ def test_auto_takes_paragraphs_only_where_rows_need_documents_and_no_eos_ends_th
         ({"packing": False, **with_eos}, "file"),
     ]:
         corpus = corpus_of(CLEAN, **keys)
-        assert corpus.resolved_keys() == {"data.documents": expected, "data.holdout": "tail", "data.too_long": "auto"}
+        assert (corpus.documents, corpus.holdout, corpus.too_long) == (expected, "tail", "auto")
         assert len(samples.cached_documents(corpus)) == (1 if expected == "file" else 2)
 
 

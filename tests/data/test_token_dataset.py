@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from raymoe.config import ConfigError, DataConfig
 from raymoe.data import Sampler, prepare_corpus, text, token_dataset, training_order
-from raymoe.data.token_dataset import tell_of_long_pairs
+from raymoe.data.token_dataset import fit_notices
 from tests.data import naive, samples
 
 
@@ -198,14 +198,12 @@ def test_sources_are_read_by_their_own_fields_and_mixed_by_weight(tmp_path, cach
     assert batch.counts == (400, 370)
 
 
-def test_pairs_that_do_not_fit_in_a_row_are_counted_in_a_notice(corpus_of, monkeypatch, capsys):
-    monkeypatch.setattr("raymoe.data.token_dataset.PAIRS_AT_ONCE", 2)
+def test_pairs_that_do_not_fit_in_a_row_are_counted_in_a_notice(corpus_of, monkeypatch):
+    monkeypatch.setattr("raymoe.data.packing.AT_ONCE", 2)
     corpus = corpus_of(
         samples.pairs([*(("q", "a" * size) for size in (9, 1, 6, 7)), ("q" * 7, "a")]), "a.jsonl", **samples.PAIRS
     )
-    tell_of_long_pairs(corpus, seq_len=11)
-    assert not capsys.readouterr().err
-    tell_of_long_pairs(corpus, seq_len=8)
-    notice = capsys.readouterr().err
+    assert not list(fit_notices(corpus, *corpus.parts, seq_len=11))
+    (notice,) = fit_notices(corpus, *corpus.parts, seq_len=8)
     assert "data.path: 3 of 5 pairs are longer than model.seq_len=8" in notice
     assert "2 lose the end of the response. All fit in 11." in notice

@@ -169,5 +169,5 @@ def test_what_is_not_a_tokenizer_is_refused(folder):
     with pytest.raises(ConfigError, match="is damaged, or is not a tokenizer"):
         load_tokenizer(str(folder))
     (folder / "tokenizer.json").unlink()
-    with pytest.raises(ConfigError, match=r"has no tokenizer\.json\. Make one"):
+    with pytest.raises(ConfigError, match=r"has no tokenizer\.json, and it has no older files"):
         load_tokenizer(str(folder))

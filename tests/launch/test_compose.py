@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import yaml
-from raymoe.hf.describe import describe
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.config.yaml import to_yaml
+from raymoe.hf.published import describe
 from raymoe_launch.cli import parse_options
 from raymoe_launch.compose import PRESETS, compose
 from raymoe_launch.generate import GenerateOptions

@@ -18,6 +18,7 @@ from raymoe.cluster.placement import counted, layouts
 from raymoe.cluster.reservation import Node
 from raymoe.cluster.training import least_memory
 from raymoe.config import Config, ConfigError, RaymoeError
+from raymoe.config.data import HUB
 from raymoe.data.files import BIN, find_files, format_of, unreadable
 from raymoe.storage import StoragePath, reason
 from raymoe.train.events import Report
@@ -88,6 +89,8 @@ def _files_for_workers(config: Config, driver: Row) -> list[str]:
     model = config.model.init_from
     needed = [os.path.abspath(model)] if model and os.path.exists(model) else []
     for key, source in config.data.absolute().named_sources().items():
+        if (source.path or "").startswith(HUB):  # finding its files would download them
+            continue
         try:
             for file in find_files(source.path, Path(config.data.cache or "runs"), key):
                 if not os.access(file, os.R_OK):

@@ -37,6 +37,10 @@ class Role(enum.Enum):
         return self in (Role.FIXED, Role.WEIGHTS)
 
 
+class Unset(int):
+    """A default that gives way to the data or to another key, unlike the same number when a user sets it."""
+
+
 def key(default: Any, doc: str, *, choices: tuple[str, ...] = (), role: Role | None = None, **bounds: float) -> Any:
     return dataclasses.field(default=default, metadata={"doc": doc, "choices": choices, "bounds": bounds, "role": role})
 
@@ -219,7 +223,7 @@ def _is_auto(value: Any, field: dataclasses.Field[Any]) -> bool:
 
 
 def _check_type(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
-    if _is_auto(value, field):
+    if _is_auto(value, field) or isinstance(value, Unset):
         return
     types = value_types(field)
     if type(value) not in types and not (float in types and type(value) is not bool and isinstance(value, int | float)):

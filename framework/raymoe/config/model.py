@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any, ClassVar
 
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Role, Section, auto_key, key, target_key
+from raymoe.config.keys import Role, Section, Unset, auto_key, key, target_key
 from raymoe.config.moe import MoEConfig
 
 
@@ -47,7 +47,12 @@ class ModelConfig(Section):
     heads: int = key(4, "Query heads.", at_least=1)
     kv_heads: int | None = key(None, "Key and value heads. `null` is `heads`.", at_least=1)
     head_dim: int | None = key(None, "Width of one head. `null` is `width / heads`.", at_least=2)
-    seq_len: int = key(128, "Tokens in one sequence.", at_least=1, role=Role.FIXED)
+    seq_len: int = key(
+        Unset(128),
+        "Tokens in one sequence. For conversations, the default gives way to a length that fits 99% of them.",
+        at_least=1,
+        role=Role.FIXED,
+    )
     vocab: int = key(256, "Rows of the embedding. The default gives way to `init_from` or the tokenizer.", at_least=2)
     tie_embeddings: bool = key(False, "Uses the embedding as the output projection.")
     qk_norm: str = key(

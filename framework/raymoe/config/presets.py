@@ -10,6 +10,13 @@ from raymoe.config.errors import ConfigError
 from raymoe.config.overrides import Keys, assign, typed
 
 GROUPS = ("model", "router", "optim")  # a later one wins, as in configs/raymoe.yaml
+STANDS_FOR = {"train.epochs": "train.steps", "train.tokens": "train.steps", "optim.warmup_share": "optim.warmup"}
+
+
+def displaced(given: Mapping[str, Any]) -> set[str]:
+    """The keys that say in other units what the `given` ones say. Those of a preset or a file give way."""
+    meant = {STANDS_FOR.get(name, name) for name, value in given.items() if value is not None}
+    return {name for name in (*STANDS_FOR, *STANDS_FOR.values()) if STANDS_FOR.get(name, name) in meant} - given.keys()
 
 
 def presets_folder() -> Path:
@@ -30,7 +37,7 @@ def with_presets(values: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
         if group in values and is_choice(group, values[group]):
             for name, value in _read(group, values[group]).items():
                 assign(flat, name, value, keys)
-    flat = {name: typed(name, value, keys) for name, value in flat.items()}
+    flat = {name: typed(name, value, keys) for name, value in flat.items() if name not in displaced(values)}
     references = {name: value[2:-1] for name, value in flat.items() if str(value).startswith("${")}
     for name, value in values.items():
         if not is_choice(name, value):

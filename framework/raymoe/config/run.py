@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Role, Section, auto_key, key, target_key
+from raymoe.config.keys import Role, Section, Unset, auto_key, key, target_key
 from raymoe.config.lora import LoraConfig, globs
 from raymoe.config.model import ModelConfig
 from raymoe.config.presets import with_presets
@@ -36,7 +36,13 @@ class ParallelConfig(Section):
 class TrainConfig(Section):
     prefix: ClassVar[str] = "train."
 
-    steps: int = key(400, "Optimizer steps.", at_least=1, role=Role.FREE)
+    steps: int = key(Unset(400), "Optimizer steps.", at_least=1, role=Role.FREE)
+    epochs: float | None = key(
+        None, "In place of `steps`: passes over the training rows.", above=0, at_most=10**9, role=Role.FREE
+    )
+    tokens: int | None = key(
+        None, "In place of `steps`: tokens to train on, without pads.", at_least=1, at_most=10**18, role=Role.FREE
+    )
     global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1, role=Role.FIXED)
     micro_batch: int | None = key(
         None,
@@ -82,6 +88,15 @@ class TrainConfig(Section):
         self.freeze = globs("train.freeze", self.freeze)
         super().__post_init__()
 
+    @property
+    def awaits_data(self) -> bool:
+        """Whether `steps` is still to follow from `epochs` or `tokens`."""
+        return isinstance(self.steps, Unset) and bool(self.epochs or self.tokens)
+
+    def check_together(self) -> None:
+        if self.epochs and self.tokens:
+            raise ConfigError("train.epochs and train.tokens both say how long to train. Leave one out.")
+
 
 @dataclass
 class OptimConfig(Section):
@@ -102,7 +117,8 @@ class OptimConfig(Section):
     )
     clip: float | None = key(1.0, "Largest global gradient norm. `null` never clips.", above=0)
     schedule: str = key("cosine", "After warm-up: cosine, or stable and then linear decay.", choices=("cosine", "wsd"))
-    warmup: int = key(30, "Steps of linear warm-up.", at_least=0)
+    warmup: int = key(Unset(30), "Steps of linear warm-up.", at_least=0)
+    warmup_share: float | None = key(None, "In place of `warmup`: its share of the steps.", at_least=0, below=1)
     decay_share: float = key(0.2, "Share of the steps over which `wsd` decays.", above=0, at_most=1)
     final_lr_ratio: float = key(0.1, "The last step's rate, as a share of `lr`.", at_least=0, at_most=1)
     custom: dict[str, Any] | None = target_key(
@@ -236,5 +252,5 @@ class Config(Section):
             raise ConfigError("train.frozen_precision=bf16 has no effect without lora.rank or train.freeze.")
         if self.lora.rank and moe.kernel == "triton":
             raise ConfigError("model.moe.kernel=triton has no LoRA. Use model.moe.kernel=auto.")
-        if (self.train.profile_step or 0) > self.train.steps:
+        if (self.train.profile_step or 0) > self.train.steps and not self.train.awaits_data:
             raise ConfigError(f"train.profile_step={self.train.profile_step} is after train.steps={self.train.steps}.")

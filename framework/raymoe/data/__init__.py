@@ -1,12 +1,13 @@
 """From files, or a user's dataset, to batches.
 
 On the driver: files -> sources -> text and records -> tokenizing -> cache. `prepare` runs these, and gives a `Corpus`.
-On a worker: token_dataset or own_dataset -> sampler, which gives a `Batch`.
+A record that is a conversation goes through conversations and chat_template first.
+On a worker: token_dataset and packing, or own_dataset -> sampler, which gives a `Batch`.
 """
 
 from raymoe.data.corpus import Corpus
 from raymoe.data.prepare import Stored, prepare_corpus
-from raymoe.data.sampler import Batch, Sampler, make_sampler, training_order, validation_order
+from raymoe.data.sampler import Batch, Sampler, make_sampler, set_samplers, training_order, validation_order
 from raymoe.data.tokenizing import Tokenize, tokenize_here
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Tokenize",
     "make_sampler",
     "prepare_corpus",
+    "set_samplers",
     "tokenize_here",
     "training_order",
     "validation_order",

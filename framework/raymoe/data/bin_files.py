@@ -1,13 +1,15 @@
-"""Checks `.bin` files of tokens, and finds their documents: by EOS, or by Megatron's `.idx`."""
+"""Checks files of tokens, reads their headers, and finds their documents: by EOS, or by Megatron's `.idx`."""
 
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from raymoe.config import ConfigError
+from raymoe.config.data import BIN_DTYPES
 from raymoe.data.files import unreadable
 from raymoe.data.text import LFS_POINTER, Extent
 from raymoe.data.tokenizing import NONE, Chunk
@@ -83,11 +85,52 @@ def index_of(key: str, shard: Path) -> Index | None:
     return Index(key, file, DTYPES[code], sequences, documents)
 
 
+LLMC_HEADER = struct.Struct("<iiI1012x")  # the magic, version and tokens
+LLMC_DTYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
+
+
+class Header(NamedTuple):
+    dtype: str
+    size: int  # in bytes
+
+
+def header_of(key: str, shard: Path) -> Header | None:
+    """NumPy's or llm.c's. The content decides, since OLMo names bare ids `.npy`."""
+    try:
+        with open(shard, "rb") as stream:
+            if not (found := _read_header(stream)):
+                return None
+            (dtype, tokens), size = found, stream.tell()
+        if (left := shard.stat().st_size - size) != tokens * dtype.itemsize:
+            raise ValueError(f"its header lists {tokens:,} ids, and {left // dtype.itemsize:,} follow. Fetch it again")
+    except OSError as error:
+        raise unreadable(key, shard, error.strerror) from error
+    except ValueError as error:
+        raise ConfigError(f"{key}: {shard} cannot be read as tokens: {str(error)[:300]}.") from error
+    return Header(dtype.name, size)
+
+
+def _read_header(stream: BinaryIO) -> tuple[np.dtype, int] | None:
+    start, npy = stream.read(LLMC_HEADER.size), np.lib.format
+    if start.startswith(npy.MAGIC_PREFIX):
+        stream.seek(0)
+        read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read(stream)
+        if dtype.name not in BIN_DTYPES or dtype != dtype.newbyteorder("<"):
+            raise ValueError(f"its type is {dtype}. Save it as one of {', '.join(BIN_DTYPES)}, little-endian")
+        if len(shape) != 1:  # its rows may be padded, and nothing says with what
+            raise ValueError(f"its shape is {shape}. Save the ids in one dimension, with no pads")
+        return dtype, shape[0]
+    magic, version, tokens = LLMC_HEADER.unpack(start.ljust(LLMC_HEADER.size, b"\0"))
+    if (magic, version) in LLMC_DTYPES:
+        return np.dtype(LLMC_DTYPES[magic, version]), tokens
+    if any(magic == known for known, _ in LLMC_DTYPES):
+        raise ValueError(f"it is llm.c's version {version}, which raymoe does not know")
+    return None
+
+
 TOKENS_AT_ONCE = 1 << 20
 HEADERS = {
-    b"\x93NUMPY": "NumPy",
-    (20240520).to_bytes(4, "little"): "llm.c",
-    (20240801).to_bytes(4, "little"): "llm.c",
     b"PK\x03\x04": "a zip archive, as torch.save writes",
     LFS_POINTER.encode(): "a Git LFS pointer",
 }
@@ -97,10 +140,10 @@ def scan_flat(extents: Iterable[Extent], dtype: np.dtype, eos: int | None) -> It
     """A document ends with each `eos`, and with each file."""
     for extent in extents:
         for tokens, done in _blocks(extent, dtype):
-            if done == len(tokens):
+            if done == len(tokens) and not extent.start:
                 _check_width(extent, tokens)
             ends = NONE if eos is None else np.flatnonzero(tokens == eos) + 1
-            if done * dtype.itemsize == extent.stop and tokens[-1] != eos:
+            if extent.start + done * dtype.itemsize == extent.stop and tokens[-1] != eos:
                 ends = np.append(ends, len(tokens))
             yield Chunk(tokens, ends, NONE, tokens.nbytes)
 
@@ -115,20 +158,21 @@ def scan_indexed(extents: Iterable[Extent], dtype: np.dtype, indexes: Iterable[I
 
 def _blocks(extent: Extent, dtype: np.dtype) -> Iterator[tuple[np.ndarray, int]]:
     """Each with the number of tokens up to its end."""
-    if extent.stop % dtype.itemsize:
+    if (extent.stop - extent.start) % dtype.itemsize:
         raise ConfigError(
             f"{extent.key}: {extent.file} has {extent.stop} bytes, which is no whole number of {dtype.name} tokens."
             " It is cut short, or data.bin_dtype is wrong."
         )
     try:
         with open(extent.file, "rb") as stream:
+            stream.seek(extent.start)
             while content := stream.read(TOKENS_AT_ONCE * dtype.itemsize):
                 tokens = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
                 if stream.tell() == len(content):
                     _check_header(extent, content)
                 if tokens.min(initial=0) < 0:
                     raise _wrong_type(extent, dtype, f"has the negative id {tokens.min()}")
-                yield tokens, stream.tell() // dtype.itemsize
+                yield tokens, (stream.tell() - extent.start) // dtype.itemsize
     except OSError as error:
         raise unreadable(extent.key, extent.file, error.strerror) from error
 
@@ -138,7 +182,7 @@ def _check_header(extent: Extent, content: bytes) -> None:
         if content.startswith(magic):
             raise ConfigError(
                 f"{extent.key}: {extent.file} starts with the header of {maker}, but must hold tokens alone."
-                " Write them with numpy's tofile."
+                " Write them with numpy.save."
             )
 
 

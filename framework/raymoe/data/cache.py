@@ -15,7 +15,20 @@ from pathlib import Path
 import numpy as np
 
 from raymoe.config import ConfigError
-from raymoe.data.corpus import ENDS, MANIFEST, POSITION, READER, RESPONSES, TOKENS, Manifest, Part, file_digest
+from raymoe.data.corpus import (
+    CONVERSATIONS,
+    ENDS,
+    LEARNED,
+    MANIFEST,
+    POSITION,
+    READER,
+    RESPONSES,
+    SKIPPED,
+    TOKENS,
+    Manifest,
+    Part,
+    file_digest,
+)
 from raymoe.data.files import compression_of, format_of, unreadable
 from raymoe.data.text import Extent
 from raymoe.data.tokenizing import Chunk
@@ -131,30 +144,34 @@ def building(folder: Path) -> Iterator[Path]:
 
 
 def write_chunks(
-    chunks: Iterable[Chunk], folder: Path, dtype: np.dtype, names: Iterable[str], progress: Progress
+    chunks: Iterable[Chunk], folder: Path, dtype: np.dtype, names: list[str], progress: Progress
 ) -> Manifest:
-    """Writes those of TOKENS, ENDS and RESPONSES that are in `names`, and the manifest."""
-    digests = {name: hashlib.sha256() for name in (TOKENS, ENDS, RESPONSES)}
-    tokens = documents = largest = 0
+    """Writes the files that are in `names`, the reports of any bad records, and the manifest."""
+    digests = {name: hashlib.sha256() for name in (TOKENS, *names)}
+    tokens = documents = largest = skipped = conversations = spelling = 0
     with contextlib.ExitStack() as stack:
         streams = {name: stack.enter_context(open(folder / name, "wb")) for name in names}
         for chunk in chunks:
-            arrays = {
-                TOKENS: chunk.tokens.astype(dtype.newbyteorder("<"), copy=False),
-                ENDS: (chunk.ends + tokens).astype(POSITION, copy=False),
-                RESPONSES: (chunk.responses + tokens).astype(POSITION, copy=False),
-            }
-            for name, values in arrays.items():
-                digests[name].update(values.data)
+            positions = {ENDS: chunk.ends, RESPONSES: chunk.responses, CONVERSATIONS: chunk.conversations}
+            arrays = {name: (values + tokens).astype(POSITION, copy=False) for name, values in positions.items()}
+            arrays |= {TOKENS: chunk.tokens.astype(dtype.newbyteorder("<"), copy=False), LEARNED: chunk.learned}
+            for name, digest in digests.items():
+                digest.update(arrays[name].data)
                 if name in streams:
-                    streams[name].write(values.data)
+                    streams[name].write(arrays[name].data)
+            if chunk.skipped:
+                with open(folder / SKIPPED, "a", encoding="utf-8", errors="backslashreplace") as reports:
+                    reports.writelines(f"{report}\n" for report in chunk.skipped)
             tokens, documents = tokens + len(chunk.tokens), documents + len(chunk.ends)
-            largest = max(largest, int(chunk.tokens.max(initial=0)))
+            conversations, spelling = conversations + len(chunk.conversations), spelling + chunk.spelling
+            largest, skipped = max(largest, int(chunk.tokens.max(initial=0))), skipped + len(chunk.skipped)
             progress.advance(chunk.size)
             os.utime(folder)
-    text, ends, responses = (digest.hexdigest() for digest in digests.values())
-    pairs = responses if RESPONSES in streams else None
-    manifest = Manifest(dtype.name, tokens, documents, largest, text, ends, pairs, READER)
+    found = {name: digest.hexdigest() for name, digest in digests.items()}
+    manifest = Manifest(
+        *(dtype.name, tokens, documents, largest, found[TOKENS], found[ENDS], found.get(RESPONSES), READER),
+        *(skipped, conversations, spelling, found.get(LEARNED), found.get(CONVERSATIONS)),
+    )
     manifest.write(folder)
     return manifest
 
@@ -163,8 +180,8 @@ def check_unaltered(part: Part, root: Path, *, shards: bool = False) -> None:
     """Reads the part's files, and on request its `.bin` shards, unless they are large and untouched since a check."""
     Manifest.read(root / part.folder)
     part.check(root)
-    sources = [Path(file) for file, _ in part.shards if shards]
-    stamps = _stamps(part, root, sources)
+    sources = [(Path(file), header) for file, _, header in part.shards if shards]
+    stamps = _stamps(part, root, [file for file, _ in sources])
     if stamps.recall() != digest_of(part.files()):
         part.check(root, contents=True)
         if sources and file_digest(*sources) != part.manifest.tokens_digest:

@@ -11,11 +11,14 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from raymoe.config import ConfigError
+from raymoe.config.data import SETS
+from raymoe.config.keys import AUTO
 from raymoe.migrations import encode_stored, read_stored
 from raymoe.storage import StoragePath
 
 READER = 2  # it goes up whenever the same files and keys come to give other tokens
 MANIFEST, TOKENS, ENDS, RESPONSES = "manifest.json", "tokens.bin", "ends.bin", "responses.bin"
+LEARNED, CONVERSATIONS, SKIPPED = "learned.bin", "conversations.bin", "skipped.txt"
 POSITION = np.dtype("<i8")
 
 Split = Literal["train", "validation"]
@@ -43,8 +46,13 @@ class Manifest:
     largest_id: int
     tokens_digest: str  # SHA-256, as are the others
     ends_digest: str
-    responses_digest: str | None  # only pairs have that file
+    responses_digest: str | None  # only pairs and conversations have that file
     reader: int
+    skipped: int = 0  # bad records
+    conversations: int = 0  # each is one document, or one for each of several turns
+    spelling: int = 0  # conversations whose messages spell a special token
+    learned_digest: str | None = None
+    conversations_digest: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -67,7 +75,7 @@ class Part:
     folder: str  # relative to the corpus's root
     origin: str  # a digest of the files' content, and of the fields, type and tokenizer that they were read with
     manifest: Manifest
-    shards: tuple[tuple[str, int], ...]  # the user's `.bin` files and their tokens, in place of TOKENS
+    shards: tuple[tuple[str, int, int], ...]  # in place of TOKENS: the user's files, their tokens and headers' bytes
     indexed: bool  # an index gave the shards' documents
     plain_text: bool  # `data.documents` gave its documents
     holdout: str | None  # which tenth of it is held out, if any
@@ -85,18 +93,29 @@ class Part:
 
     @property
     def has_pairs(self) -> bool:
+        """Whether its documents start with a prompt, as conversations do too."""
         return self.manifest.responses_digest is not None
 
-    def token_files(self, root: Path) -> list[tuple[Path, int]]:
-        """Each with the number of its tokens."""
-        shards = [(Path(file), tokens) for file, tokens in self.shards]
-        return shards or [(root / self.folder / TOKENS, self.manifest.tokens)]
+    @property
+    def has_chats(self) -> bool:
+        return self.manifest.learned_digest is not None
+
+    @property
+    def set_name(self) -> str | None:
+        return self.key.removeprefix(SETS) if self.key.startswith(SETS) else None
+
+    def token_files(self, root: Path) -> list[tuple[Path, int, int]]:
+        shards = [(Path(file), tokens, header) for file, tokens, header in self.shards]
+        return shards or [(root / self.folder / TOKENS, self.manifest.tokens, 0)]
 
     def files(self) -> dict[str, tuple[int, str]]:
         """The size and digest of each file in its folder, but for the manifest."""
         manifest, index = self.manifest, self.manifest.documents * POSITION.itemsize
         files = {} if self.shards else {TOKENS: (manifest.tokens * self.dtype.itemsize, manifest.tokens_digest)}
         files[ENDS] = index, manifest.ends_digest
+        if manifest.learned_digest and manifest.conversations_digest:
+            files[LEARNED] = manifest.tokens, manifest.learned_digest
+            files[CONVERSATIONS] = manifest.conversations * POSITION.itemsize, manifest.conversations_digest
         return files | ({RESPONSES: (index, manifest.responses_digest)} if manifest.responses_digest else {})
 
     def check(self, root: Path, *, contents: bool = False) -> None:
@@ -106,12 +125,12 @@ class Part:
             for name, (expected, digest) in self.files().items():
                 if (size := (folder / name).stat().st_size) != expected:
                     raise ValueError(f"{name} has {size} bytes, not {expected}")
-                if contents and file_digest(folder / name) != digest:
+                if contents and file_digest((folder / name, 0)) != digest:
                     raise ValueError(f"{name} was altered")
         except (OSError, ValueError, TypeError) as error:
             raise _broken(folder, error) from error
-        for shard, tokens in self.shards:
-            if not Path(shard).is_file() or Path(shard).stat().st_size != tokens * self.dtype.itemsize:
+        for shard, tokens, header in self.shards:
+            if not Path(shard).is_file() or Path(shard).stat().st_size != header + tokens * self.dtype.itemsize:
                 raise ConfigError(
                     f"{self.key}: {shard} is gone, or has changed. A .bin file is read where it lies, so it must stay"
                     " there, and every worker must see it."
@@ -137,15 +156,17 @@ class Corpus:
     weights: tuple[int, ...]  # of the parts, and then of the datasets that train, with no common factor
     validation: tuple[Part, ...]  # held out whole, beside the parts' own tenths
     isolate_documents: bool
-    documents: str  # these three as `resolved_keys` gives them
+    documents: str  # these four as `resolved_keys` gives them
     holdout: str
     too_long: str
+    chat_date: str = AUTO
+    sets: tuple[Part, ...] = ()  # each measured on its own. They may change when a run resumes
     datasets: tuple[DatasetPart, ...] = ()
     opened: tuple[Any, ...] = dataclasses.field(default=(), compare=False)  # on a worker, an `OwnDataset` for each
 
     def resolved_keys(self) -> dict[str, str]:
         """What the `auto` keys came to. One stays `auto` where the sources differ, or where it has no bearing."""
-        return {"data.documents": self.documents, "data.holdout": self.holdout, "data.too_long": self.too_long}
+        return {f"data.{name}": getattr(self, name) for name in ("documents", "holdout", "too_long", "chat_date")}
 
     def idle_keys(self) -> list[str]:
         """Those of `resolved_keys` that have no bearing. A run may have inherited a value for one."""
@@ -153,19 +174,28 @@ class Corpus:
             "data.documents": any(part.plain_text for part in self.all_parts),
             "data.holdout": any(part.holdout for part in self.parts) or any(each.holdout for each in self.datasets),
             "data.too_long": any(part.has_pairs for part in self.all_parts),
+            "data.chat_date": self.chat_date != AUTO and any(part.has_chats for part in self.all_parts),
         }
         return [name for name, bears in bearing.items() if not bears]
 
     @property
     def all_parts(self) -> tuple[Part, ...]:
-        return (*self.parts, *self.validation)
+        return (*self.parts, *self.validation, *self.sets)
+
+    @property
+    def has_chats(self) -> bool:
+        """Beside those of the `sets`, which have no say in training."""
+        return any(part.has_chats for part in (*self.parts, *self.validation))
 
     @property
     def digest(self) -> str:
         """Of the tokens, their splits and their mix. Neither the files' names nor how they were saved count."""
-        manifests = [part.manifest for part in self.all_parts]
-        tokens = [(each.dtype, each.tokens_digest, each.ends_digest, each.responses_digest) for each in manifests]
-        too_long = any(part.has_pairs for part in self.all_parts) and self.too_long
+        manifests = [part.manifest for part in (*self.parts, *self.validation)]
+        tokens = [
+            (each.dtype, each.tokens_digest, each.ends_digest, each.responses_digest, each.learned_digest)
+            for each in manifests
+        ]
+        too_long = any(each.responses_digest for each in manifests) and self.too_long
         rules = [[(part.holdout, part.kept) for part in self.parts], self.weights, self.isolate_documents, too_long]
         datasets = [(each.origin, each.validates, each.holdout) for each in self.datasets]
         return hashlib.sha256(json.dumps([tokens, *rules, *datasets]).encode()).hexdigest()
@@ -199,9 +229,9 @@ class Corpus:
             return dataclasses.replace(Part(**fields), manifest=Manifest(**fields["manifest"]), **pairs)
 
         try:
-            parts, validation = (tuple(map(part, record[name])) for name in ("parts", "validation"))
+            parts, validation, sets = (tuple(map(part, record[name])) for name in ("parts", "validation", "sets"))
             datasets = tuple(DatasetPart(**each) for each in record["datasets"])
-            corpus = dataclasses.replace(cls(Path(root), **record), datasets=datasets, opened=())
+            corpus = dataclasses.replace(cls(Path(root), **record), sets=sets, datasets=datasets, opened=())
             return dataclasses.replace(corpus, parts=parts, weights=tuple(record["weights"]), validation=validation)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ConfigError(f"The run's record of its token cache is damaged ({error!r}).") from error
@@ -214,10 +244,11 @@ def _broken(folder: Path, cause: Exception) -> BrokenCacheError:
     )
 
 
-def file_digest(*files: Path) -> str:
-    """Of their bytes, end to end."""
+def file_digest(*files: tuple[Path, int]) -> str:
+    """Of their bytes, end to end, each from its given place on."""
     digest = hashlib.sha256()
-    for file in files:
+    for file, start in files:
         with open(file, "rb") as stream:
+            stream.seek(start)
             hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()

@@ -1,7 +1,9 @@
 """Which files a source's path names, in what order and in which format."""
 
+import contextlib
 import errno
 import glob
+import json
 import os
 import re
 import stat
@@ -10,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raymoe.config import ConfigError
-from raymoe.config.data import Source
+from raymoe.config.data import HUB, Source
 
 MARKERS = {"run": "run.json", "sweep": "sweep.json"}
 
@@ -28,7 +30,10 @@ def walk_files(path: str, cache: Path, key: str = "data.path") -> Iterator[Path]
     pattern = os.path.expanduser(path)
     matches = [pattern] if os.path.lexists(pattern) else _matches(Path(pattern))
     if not matches:
-        raise ConfigError(f"{key}={path} matches no file or folder. Give a file, a folder or a glob.")
+        raise ConfigError(
+            f"{key}={path} matches no file or folder. Give a file, a folder or a glob, or a Hugging Face dataset as"
+            f" {HUB}OWNER/NAME@REVISION."
+        )
     walk, files = _Walk(cache, Path(os.path.realpath(pattern))), 0
     try:
         for file in (file for match in sorted(map(Path, matches)) for file in walk.files(match)):
@@ -95,36 +100,37 @@ class _Walk:
         return False
 
 
-TEXT, JSONL, PARQUET, CSV, BIN = "text", "JSONL", "Parquet", "CSV", "tokens"
-RECORDS = {JSONL, PARQUET, CSV}
+TEXT, JSONL, PARQUET, ARROW, CSV, BIN = "text", "JSONL", "Parquet", "Arrow", "CSV", "tokens"
+RECORDS = {JSONL, PARQUET, ARROW, CSV}
 FORMATS = (
     dict.fromkeys((".jsonl", ".ndjson", ".json"), JSONL)
     | dict.fromkeys((".parquet", ".pq"), PARQUET)
     | dict.fromkeys((".csv", ".tsv"), CSV)
-    | {".bin": BIN}
+    | dict.fromkeys((".arrow", ".arrows", ".feather"), ARROW)
+    | dict.fromkeys((".bin", ".npy"), BIN)
 )
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
 # Read as text, these would be misread, or be refused as "not UTF-8", which is not the cause.
 UNREAD = {
     suffix: way_out
     for suffixes, way_out in {
-        ".zip .tar .tgz .7z .rar .bz2 .xz .lz4 .br": "Unpack it: only .gz and .zst are read packed",
-        ".arrow .feather .orc .avro .lance .mds .tfrecord .sqlite .xlsx .xls .ods": "Save it as Parquet or JSONL",
+        ".zip .tar .tgz .7z .rar .lz4 .br": "Unpack it: only .gz, .zst, .xz and .bz2 are read packed",
+        ".orc .avro .lance .mds .tfrecord .sqlite .xlsx .xls .ods": "Save it as Parquet or JSONL",
         ".pdf .docx .doc .odt .rtf .epub .pptx .warc .wet": "Extract its text, and save that as UTF-8",
-        ".npy .npz .pt .safetensors .h5 .hdf5": "Write its tokens to a .bin file with numpy's tofile",
+        ".npz .pt .safetensors .h5 .hdf5": "Write its tokens to a .npy file with numpy.save",
     }.items()
     for suffix in suffixes.split()
 }
 MARKUP = (".html", ".htm", ".xhtml", ".xml", ".ipynb")
 README = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](?!jsonl|parquet|bin|[ct]sv)\w+)*", re.I
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](?!jsonl|parquet|arrow|bin|npy|[ct]sv)\w+)*", re.I
 )
 # What Spark, `datasets`, Megatron, nanoGPT and people leave beside shards.
 COMPANION = re.compile(
     rf"{README.pattern}|.*\.(md|idx|crc|md5|sha256|pkl|py)"
     r"|(dataset_\w+|state|meta(data)?|manifest|index|config|stats|tokenizer\w*|special_tokens_map)\.json"
     r"|(meta(data)?|manifest|index|stats)\.[ct]sv"
-    r"|_.*(?<!\.jsonl)(?<!\.parquet)(?<!\.bin)(?<!\.gz)(?<!\.zst)|(md5|sha256)sums",
+    r"|_.*(?<!\.jsonl)(?<!\.parquet)(?<!\.arrow)(?<!\.bin)(?<!\.npy)(?<!\.gz)(?<!\.zst)|(md5|sha256)sums",
     re.IGNORECASE,
 )
 SCRATCH_FOLDERS = {"_temporary", "_spark_metadata", "__pycache__", "__MACOSX"}
@@ -154,7 +160,15 @@ def data_files(files: list[Path]) -> list[Path]:
     ]
     if all(format_of(file) == TEXT for file in kept):  # among text, a README is text too
         return [file for file in files if format_of(file) == TEXT] if kept else files
-    return kept
+    saved = {folder: _saved_shards(folder) for folder in {file.parent for file in kept if format_of(file) == ARROW}}
+    return [file for file in kept if file.name in (saved.get(file.parent) or [file.name])] or kept
+
+
+def _saved_shards(folder: Path) -> list[str] | None:
+    """Those of `datasets`' save_to_disk. Beside them lie the results of each `map`, and shards of earlier saves."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return [each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    return None
 
 
 def refuse_tables(key: str, files: list[Path]) -> None:
@@ -182,13 +196,13 @@ def check_formats(key: str, source: Source, files: list[Path]) -> None:
     if len(examples) > 1 and not examples.keys() <= RECORDS:
         found = " and ".join(f"{kind} ({file})" for kind, file in sorted(examples.items()))
         raise ConfigError(f"{key}={source.path} holds both {found}. Choose with a glob, or list each in data.sources.")
-    if source.prompt_field and (plain := examples.get(TEXT) or examples.get(BIN)):
+    if (source.prompt_field or source.messages_field) and (plain := examples.get(TEXT) or examples.get(BIN)):
         raise ConfigError(
-            f"{key}: {plain} has no fields, so it has no {source.prompt_field} and {source.response_field}."
-            " Pairs need JSONL, Parquet or CSV files. In data.sources, set the two fields only on such entries."
+            f"{key}: {plain} has no fields, so it has no {' and '.join(source.fields)}. Pairs and conversations"
+            " need JSON, Parquet, Arrow or CSV files. In data.sources, set their fields only on such entries."
         )
     for file in files:
-        if compression_of(file) and format_of(file) in (PARQUET, BIN):
+        if compression_of(file) and format_of(file) in (PARQUET, ARROW, BIN):
             raise ConfigError(f"{key}: {file} is compressed as a whole, as only text, JSONL and CSV may be. Unpack it.")
 
 

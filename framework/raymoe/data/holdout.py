@@ -35,7 +35,10 @@ class HeldOut(NamedTuple):
 
 
 def held_out(part: Part, ends: MappedArray) -> HeldOut:
-    """The tokens that a fork's ancestors had keep their split, and those that came after them have their own."""
+    """The tokens that a fork's ancestors had keep their split, and those that came after them have their own.
+
+    `ends` are those of what is held out whole: documents, or conversations.
+    """
     none = np.zeros(0, np.int64)
     edges, cuts, start = [none], [none], 0
     for stop, rule in (*part.kept, (part.manifest.tokens, part.holdout)):
@@ -130,12 +133,13 @@ class Parent:
     def sharing(self, listed: Listed, origin: str, prints: str) -> list[Part]:
         """The parent's parts that have any of this source's files and fields."""
         mine, found = set(prints.split()), []
-        for part in self.corpus.all_parts:
+        for part in (*self.corpus.parts, *self.corpus.validation):
             source, theirs = self._sources.get(part.key), part.fingerprints
             if source and not theirs:  # unrecorded, so the files that lie there now stand in
                 with contextlib.suppress(ConfigError, OSError):
                     theirs = fingerprints(part.key, find_files(source.path, self._cache, part.key))
             apart = source and listed.kind in RECORDS and not set(source.fields) & set(listed.source.fields)
+            apart = apart and not (part.has_chats and listed.source.messages_field)  # whose field needs no key
             if part.origin == origin or (mine.intersection(theirs.split()) and (part.plain_text or not apart)):
                 found.append(part)
         return found

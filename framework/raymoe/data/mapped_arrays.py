@@ -32,10 +32,10 @@ class _Lookups(abc.ABC):
 class MappedArray(_Lookups):
     """With `np.memmap`, every page that was ever read would count as this process's memory."""
 
-    def __init__(self, file: Path, dtype: DTypeLike) -> None:
+    def __init__(self, file: Path, dtype: DTypeLike, offset: int = 0) -> None:
         with open(file, "rb") as stream:
             self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        self._values = np.frombuffer(self._map, dtype)
+        self._values, self._offset = np.frombuffer(self._map, dtype, offset=offset), offset
 
     def __len__(self) -> int:
         return len(self._values)
@@ -43,7 +43,7 @@ class MappedArray(_Lookups):
     def read(self, start: int, stop: int) -> np.ndarray:
         """An int64 copy of `[start:stop]`."""
         values = self._values[start:stop].astype(np.int64)
-        first, last = start * self._values.itemsize // REGION, stop * self._values.itemsize // REGION
+        first, last = ((self._offset + at * self._values.itemsize) // REGION for at in (start, stop))
         self._map.madvise(mmap.MADV_DONTNEED, first * REGION, (last - first + 1) * REGION)
         return values
 
@@ -59,11 +59,11 @@ class MappedArray(_Lookups):
 
 
 class JoinedArray:
-    """Files, each with its length, read as if they lay end to end."""
+    """Files, each with its length and the bytes of its header, read as if they lay end to end."""
 
-    def __init__(self, files: Sequence[tuple[Path, int]], dtype: DTypeLike) -> None:
-        self._bounds = [0, *itertools.accumulate(length for _, length in files)]
-        self._open = functools.lru_cache(OPEN_FILES)(lambda index: MappedArray(files[index][0], dtype))
+    def __init__(self, files: Sequence[tuple[Path, int, int]], dtype: DTypeLike) -> None:
+        self._bounds = [0, *itertools.accumulate(length for _, length, _ in files)]
+        self._open = functools.lru_cache(OPEN_FILES)(lambda index: MappedArray(files[index][0], dtype, files[index][2]))
         self._open(0)
 
     def read(self, start: int, stop: int) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import json
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,23 +15,39 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raymoe.config import ConfigError
-from raymoe.config.data import DataConfig
+from raymoe.config.data import SETS, DataConfig
 from raymoe.config.keys import AUTO
 from raymoe.data.bin_files import scan_flat, scan_indexed
 from raymoe.data.cache import Content, building, check_unaltered, digest_of, remember_unaltered, write_chunks
-from raymoe.data.corpus import ENDS, READER, RESPONSES, TOKENS, BrokenCacheError, Corpus, DatasetPart, Manifest, Part
+from raymoe.data.chat_template import ChatTemplate
+from raymoe.data.corpus import (
+    CONVERSATIONS,
+    ENDS,
+    LEARNED,
+    READER,
+    RESPONSES,
+    SKIPPED,
+    TOKENS,
+    BrokenCacheError,
+    Corpus,
+    DatasetPart,
+    Manifest,
+    Part,
+)
 from raymoe.data.files import BIN, RECORDS, TEXT
 from raymoe.data.holdout import Parent, fingerprints
+from raymoe.data.records import BadRecords
 from raymoe.data.sources import Listed, list_sources
-from raymoe.data.tokenizer import Tokenizer, load_tokenizer
-from raymoe.data.tokenizing import Job, Tokenize, special_at_the_start, tokenize_here
+from raymoe.data.tokenizer import Tokenizer, load_templates, load_tokenizer
+from raymoe.data.tokenizing import Chunk, Job, Tokenize, special_at_the_start, tokenize_here
 from raymoe.output import Progress, tell
 
 _ONE_AT_A_TIME = threading.RLock()  # so that the trials of a sweep tokenise once
 _BEARS_ON = {
     "data.documents": "plain text, and no source is that",
     "data.holdout": "a source that has no validation set, and each has one",
-    "data.too_long": "pairs, and no source has them",
+    "data.too_long": "conversations and pairs, and no source has them",
+    "data.chat_date": "conversations whose template writes the date, and there are none",
 }
 
 
@@ -82,7 +100,10 @@ def prepare_corpus(
             )
             if corpus := _as_stored(stored, config, cache, fetch, check, cause):
                 return corpus
-        tokenizer = tokenizer or load_tokenizer(config.tokenizer, config.special_tokens, config.new_tokens)
+        if stored and not stored.corpus.has_chats and _has_chats(every):
+            raise _other_text(stored.corpus)
+        config = config.with_keys({"data.isolate_documents": True}) if _has_chats(every) else config
+        tokenizer = tokenizer or tokenizer_for(config)
         builder = _Builder(config, cache, vocab, tokenize or tokenize_here, fetch, tokenizer)
         elder = Parent(*parent, cache) if parent and not stored else None
         if elder and (
@@ -92,8 +113,9 @@ def prepare_corpus(
             taken = {name: value for name, value in _chosen(elder.corpus).items() if config.flat()[name] == AUTO}
             builder.config = config = config.with_keys(taken)
             inherited = [*inherited, *taken]
-        keys = _resolved_keys(config, every, tokenizer, inherited)
-        for notice in notices:
+        template = builder.template if any(listed.source.messages_field for listed in every) else None
+        keys = _resolved_keys(config, every, tokenizer, template, inherited)
+        for notice in [*notices, *(template.notices() if template else ())]:
             tell(notice)
         datasets, held = _dataset_parts(config), sum(listed.validates for listed in every)
         mixed = [listed.source for listed in every[held:]]
@@ -107,7 +129,9 @@ def prepare_corpus(
         def corpus_of(parts: list[Part]) -> Corpus:
             shown = stored.corpus.resolved_keys() if stored else keys
             named: dict[str, Any] = {name.removeprefix("data."): value for name, value in shown.items()}
-            trained, validation = tuple(parts[held:]), tuple(parts[:held])
+            named["chat_date"] = template.date if template and template.date else named["chat_date"]
+            trained, validation = tuple(parts[held:]), tuple(part for part in parts[:held] if not part.set_name)
+            named["sets"] = tuple(part for part in parts if part.set_name)
             return Corpus(cache, trained, weights, validation, config.isolate_documents, datasets=datasets, **named)
 
         def accept(parts: list[Part]) -> None:
@@ -115,8 +139,8 @@ def prepare_corpus(
                 corpus = corpus_of(parts)
                 if stored and corpus.digest != stored.corpus.digest:
                     raise _other_text(corpus)
-                if training and not stored:
-                    _refuse_copies(corpus)
+                if training:
+                    _refuse_copies(corpus, corpus.sets if stored else (*corpus.validation, *corpus.sets))
                 check(corpus)
 
         accept(parts)  # where there are only datasets, that is all
@@ -126,6 +150,15 @@ def prepare_corpus(
             parts = [elder.continued(*each, config.holdout != AUTO) for each in zip(parts, every, strict=True)]
             check(corpus_of(parts))
     return corpus_of(parts)
+
+
+def tokenizer_for(config: DataConfig) -> Tokenizer:
+    tokenizer = load_tokenizer(config.tokenizer, config.special_tokens, config.new_tokens)
+    return tokenizer.with_templates(load_templates(config.chat_template)) if config.chat_template else tokenizer
+
+
+def _has_chats(every: list[Listed]) -> bool:
+    return any(listed.source.messages_field for listed in every if not listed.key.startswith(SETS))
 
 
 def _chosen(corpus: Corpus) -> dict[str, str]:
@@ -154,7 +187,7 @@ def _as_stored(
 
     def reading(data: DataConfig) -> tuple[object, ...]:
         sources = data.named_sources(), data.named_datasets()
-        return sources, data.splits, data.tokenizer, data.special_tokens, data.isolate_documents
+        return sources, data.splits, data.tokenizer, data.special_tokens, data.isolate_documents, data.chat_template
 
     if stored is None or reading(stored.config) != reading(config):
         return None
@@ -178,8 +211,8 @@ def _other_text(corpus: Corpus) -> ConfigError:
     )
 
 
-def _refuse_copies(corpus: Corpus) -> None:
-    for held in corpus.validation:
+def _refuse_copies(corpus: Corpus, held_out: Iterable[Part]) -> None:
+    for held in held_out:
         for part in corpus.parts:
             if part.manifest.tokens_digest == held.manifest.tokens_digest:
                 raise ConfigError(
@@ -212,14 +245,21 @@ def _dataset_parts(config: DataConfig) -> tuple[DatasetPart, ...]:
 
 
 def _resolved_keys(
-    config: DataConfig, every: list[Listed], tokenizer: Tokenizer, inherited: Collection[str]
+    config: DataConfig,
+    every: list[Listed],
+    tokenizer: Tokenizer,
+    template: ChatTemplate | None,
+    inherited: Collection[str],
 ) -> dict[str, str]:
     too_long = "cut" if config.too_long == AUTO else config.too_long
+    if template and too_long == "split" and "data.too_long" not in inherited:
+        raise ConfigError("data.too_long=split is for pairs, and a conversation is never split. Use cut or drop.")
     found: dict[str, set[str | None]] = {
         "data.documents": {_documents(config, listed, tokenizer) for listed in every},
         "data.holdout": {_holdout(config, listed) for listed in every}
         | {each.holdout for each in _dataset_parts(config)},
-        "data.too_long": {too_long for listed in every if listed.source.prompt_field},
+        "data.too_long": {too_long for listed in every if listed.source.prompt_field or listed.source.messages_field},
+        "data.chat_date": {template.date if template else None},
     }
     keys = {}
     for name, each in found.items():
@@ -247,6 +287,18 @@ class _Builder:
     fetch: Callable[[str], None]
     tokenizer: Tokenizer
     _read: dict[str, list[Content]] = dataclasses.field(default_factory=dict)
+    _templates: dict[str, ChatTemplate] = dataclasses.field(default_factory=dict)
+    _reported: set[Path] = dataclasses.field(default_factory=set)  # folders, which several sources may share
+
+    @property
+    def template(self) -> ChatTemplate:
+        if (date := self.config.chat_date) not in self._templates:
+            self._templates[date] = ChatTemplate(self.tokenizer, date)
+        return self._templates[date]
+
+    @functools.cached_property
+    def _bad(self) -> BadRecords:
+        return BadRecords(self.config.max_bad_records)
 
     def contents(self, listed: Listed) -> list[Content]:
         """Of its files, and of any indexes. Each is hashed once."""
@@ -259,6 +311,8 @@ class _Builder:
         fields = () if listed.kind == TEXT else listed.source.fields
         reading: list[object] = [fields, self.tokenizer.digest, self.tokenizer.matches_specials]
         reading += self.tokenizer.new_tokens
+        if listed.source.messages_field:
+            reading = [fields, self.tokenizer.digest, self.template.digest]
         if listed.kind == BIN:
             reading = [listed.bin_dtype, self._eos(listed)]
         return digest_of([*(each.digest for each in self.contents(listed)), *reading])[:32]
@@ -268,9 +322,11 @@ class _Builder:
         key, kind, tokenizer = listed.key, listed.kind, self.tokenizer
         eos, origin, contents = self._eos(listed), self.origin(listed), self.contents(listed)
         content, documents = contents[0], _documents(self.config, listed, tokenizer)
-        job = Job(content.extents, () if kind == TEXT else listed.source.fields, tokenizer, documents)
+        fields, template = listed.source.fields, self.template if listed.source.messages_field else None
+        job = Job(content.extents, () if kind == TEXT else fields, tokenizer, documents, self._bad.limit, template)
         dtype = np.dtype(listed.bin_dtype).newbyteorder("<") if kind == BIN else job.dtype
-        shards = tuple((str(s.file), s.stop // dtype.itemsize) for s in content.extents if s.stop and kind == BIN)
+        ids = [dataclasses.replace(each, start=at) for each, at in zip(content.extents, listed.headers, strict=False)]
+        shards = tuple((str(s.file), (s.stop - s.start) // dtype.itemsize, s.start) for s in ids if s.stop > s.start)
         holdout = (
             own.holdout if own and listed.shared and self.config.holdout == AUTO else _holdout(self.config, listed)
         )
@@ -298,14 +354,16 @@ class _Builder:
             check_unaltered(found, self.cache)
             part = found
         if part:
+            self._report_again(part, folder)
             self._check_ids(part, listed)
             accept(part)
         else:
             if listed.indexes:
                 chunks = scan_indexed(content.extents, dtype, listed.indexes)
             else:
-                chunks = scan_flat(content.extents, dtype, eos) if kind == BIN else self.tokenize(job)
-            names = [ENDS] if kind == BIN else [TOKENS, ENDS, *([RESPONSES] if listed.source.prompt_field else [])]
+                chunks = scan_flat(ids, dtype, eos) if kind == BIN else self._reporting(self.tokenize(job), folder)
+            more = [RESPONSES, LEARNED, CONVERSATIONS] if template else [RESPONSES] * bool(listed.source.prompt_field)
+            names = [ENDS] if kind == BIN else [TOKENS, ENDS, *more]
             with building(folder) as staging:
                 with Progress(f"{'Checking' if kind == BIN else 'Tokenising'} {key}", content.size) as progress:
                     part = part_of(write_chunks(chunks, staging, dtype, names, progress))
@@ -319,6 +377,25 @@ class _Builder:
         for each in contents:
             each.remember()
         return part
+
+    def _reporting(self, chunks: Iterable[Chunk], folder: Path) -> Iterator[Chunk]:
+        self._reported.add(folder)
+        for chunk in chunks:
+            self._report(chunk.skipped)
+            yield chunk
+
+    def _report_again(self, part: Part, folder: Path) -> None:
+        """The limit holds for tokens from the cache too. A copy of the cache has the count, and not the reports."""
+        if part.manifest.skipped and folder not in self._reported:
+            self._reported.add(folder)
+            file, unknown = folder / SKIPPED, itertools.repeat(f"{part.key}: a record was bad when it was tokenised.")
+            reports = file.read_text("utf-8").splitlines() if file.is_file() else []
+            self._report(itertools.islice(itertools.chain(reports, unknown), part.manifest.skipped))
+
+    def _report(self, reports: Iterable[str]) -> None:
+        for report in reports:
+            self._bad.add(report)
+            tell(f"Skipped {self._bad.take()[0]}")
 
     def _eos(self, listed: Listed) -> int | None:
         """The id at which flat ids are cut into documents, where the rows need them."""
@@ -335,9 +412,12 @@ class _Builder:
         source, largest = listed.source, part.manifest.largest_id
         named = f"{part.key}={source.path}"
         if not part.manifest.tokens:
-            raise ConfigError(f"{named} is empty: it has nothing but blank lines or records. Point it at some text.")
+            what = "bad records" if part.manifest.skipped else "blank lines or records"
+            raise ConfigError(f"{named} is empty: it has nothing but {what}. Point it at some text.")
         if self.vocab is not None and largest >= self.vocab:
-            other_way = f", or check data.bin_dtype={source.bin_dtype}" if part.is_flat else ""
+            other_way = (
+                f", or check data.bin_dtype={source.bin_dtype}" if part.is_flat and not any(listed.headers) else ""
+            )
             raise ConfigError(
                 f"{named} has the token id {largest}, but model.vocab={self.vocab}."
                 f" Set model.vocab to at least {largest + 1}{other_way}."

@@ -6,6 +6,7 @@ The order has no state, so a resumed run or another layout reads the same rows.
 import contextlib
 import hashlib
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -14,11 +15,12 @@ import numpy as np
 
 from raymoe.config import Config
 from raymoe.config.seeds import derive_seed
-from raymoe.data.corpus import Corpus, Row, Split
+from raymoe.data.corpus import Corpus, Part, Row, Split
 from raymoe.data.own_dataset import OwnSplit, extra_fields, open_datasets, seeded_draws
-from raymoe.data.token_dataset import locate, token_datasets
+from raymoe.data.token_dataset import TokenDataset, locate, set_dataset, token_datasets
 
 ROUNDS = 6
+MEASURED = 1024  # rows
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,19 @@ class Dataset(Protocol):
 
 
 class Sampler:
-    """The rows of one split, numbered one dataset after another."""
+    """The rows of one split, numbered one dataset after another, or those of `only` one of the validation sets."""
 
-    def __init__(self, corpus: Corpus, *, split: Split, seq_len: int, packing: bool, seed: int = 0) -> None:
-        trains, tokens = split == "train", token_datasets(corpus, split, seq_len, packing)
+    def __init__(
+        self, corpus: Corpus, *, split: Split, seq_len: int, packing: bool, seed: int = 0, only: Part | None = None
+    ) -> None:
+        trains = split == "train"
+        tokens = (
+            [set_dataset(corpus, only, seq_len, packing)] if only else token_datasets(corpus, split, seq_len, packing)
+        )
         own = [
             OwnSplit(dataset, part.holdout, split)
             for part, dataset in zip(corpus.datasets, corpus.opened, strict=True)
-            if part.holdout or part.validates != trains
+            if not only and (part.holdout or part.validates != trains)
         ]
         self.seq_len, self._isolate = seq_len, corpus.isolate_documents and packing
         self._datasets: list[Dataset] = [*tokens, *own]
@@ -67,6 +74,21 @@ class Sampler:
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])
+
+    @property
+    def shares(self) -> list[tuple[int, float]]:
+        """Each dataset's rows, and its share of the rows that training draws."""
+        total = sum(self._weights)
+        return [(len(each), weight / total) for each, weight in zip(self._datasets, self._weights, strict=True)]
+
+    def tokens_per_row(self) -> float:
+        """Without pads, as training draws the rows. Where they differ, the mean of up to MEASURED of each dataset."""
+        means: list[float] = []
+        for dataset, first in zip(self._datasets, self._first_rows, strict=False):
+            is_full = isinstance(dataset, TokenDataset) and dataset.has_full_rows
+            rows = first + validation_order(len(dataset), MEASURED)
+            means.append(self.seq_len if is_full else statistics.fmean(self.take(at).counts[0] for at in rows[:, None]))
+        return round(statistics.fmean(means, self._weights), 9)  # so that full rows give a whole number
 
     def order(self, seed: int, start: int, count: int) -> np.ndarray:
         """What to `take` at positions `start` to `start + count` of training, with the datasets mixed by weight.
@@ -104,10 +126,17 @@ class Sampler:
         return Batch(inputs, targets, padding, *marks, extras)
 
 
-def make_sampler(config: Config, corpus: Corpus, split: Split) -> Sampler:
+def make_sampler(config: Config, corpus: Corpus, split: Split, only: Part | None = None) -> Sampler:
     """It imports and builds the config's own datasets, unless `corpus` has them open."""
     seq_len, packing = config.model.seq_len, config.data.packing
-    return Sampler(open_datasets(config, corpus), split=split, seq_len=seq_len, packing=packing, seed=config.seed)
+    return Sampler(
+        open_datasets(config, corpus), split=split, seq_len=seq_len, packing=packing, seed=config.seed, only=only
+    )
+
+
+def set_samplers(config: Config, corpus: Corpus) -> dict[str, Sampler]:
+    """Of `data.validation_sets`, by name."""
+    return {str(part.set_name): make_sampler(config, corpus, "validation", part) for part in corpus.sets}
 
 
 def training_order(rows: int, seed: int, start: int, count: int) -> np.ndarray:

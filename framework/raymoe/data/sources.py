@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raymoe.config import ConfigError
-from raymoe.config.data import BIN_DTYPES, DataConfig, Source
+from raymoe.config.data import BIN_DTYPES, HUB, SETS, DataConfig, Source
 from raymoe.config.keys import AUTO
-from raymoe.data.bin_files import Index, index_of
+from raymoe.data.bin_files import Index, header_of, index_of
 from raymoe.data.cache import start_digest
+from raymoe.data.conversations import FORMS, field_among
 from raymoe.data.files import (
     BIN,
     COMPANION,
@@ -30,7 +31,9 @@ from raymoe.data.files import (
     some,
     walk_files,
 )
-from raymoe.data.records import looks_like_jsonl
+from raymoe.data.hub import hub_splits
+from raymoe.data.json_records import looks_like_jsonl
+from raymoe.data.records import first_fields
 from raymoe.data.splits import Splits, find_splits
 
 VALIDATION = "data.validation"
@@ -45,6 +48,7 @@ class Listed:
     since: int  # the first version of the reader that took these files, and in this format
     validates: bool = False
     shared: bool = False  # a tenth of it is held out
+    headers: tuple[int, ...] = ()  # the bytes before the ids, in each file of tokens
 
     @property
     def kind(self) -> str:
@@ -59,18 +63,19 @@ def list_sources(config: DataConfig, cache: Path, training: bool) -> tuple[list[
     """Those to validate on first, and the notices. Unless it is for `training`, one path may be both."""
     lister = _Lister(config, cache)
     sources = config.named_sources()
-    named = lister.validation(sources.pop(VALIDATION)) if VALIDATION in sources else None
+    named = lister.validation(VALIDATION, sources.pop(VALIDATION)) if VALIDATION in sources else None
+    sets = [lister.validation(key, sources.pop(key)) for key in list(sources) if key.startswith(SETS)]
     trained, found = [], []
     for key, source in sources.items():
         if named and source.path == named.source.path and not training:
             trained.append(dataclasses.replace(named, key=key, validates=False))
             continue
-        listed, held_out = lister.training(key, source, named)
+        listed, held_out = lister.training(key, source, named, sets)
         trained.append(listed)
         found += [held_out] if held_out else []
     if not (named or config.validation_dataset) and len(trained) > 1:
         _refuse_overlaps(trained, found)
-    held = [named] if named else found
+    held = [*sets, *([named] if named else found)]
     every = [*held, *(lister.without_copies(listed, held) if training else listed for listed in trained)]
     _refuse_idle_fields(every)
     if config.tokenizer is None:
@@ -78,12 +83,21 @@ def list_sources(config: DataConfig, cache: Path, training: bool) -> tuple[list[
     return every, lister.notices
 
 
+def names_conversations(config: DataConfig) -> bool:
+    """Whether a source that trains has them. Whatever is wrong is reported on reading."""
+    if config.path or config.sources:
+        with contextlib.suppress(ConfigError):
+            every, _ = list_sources(config, Path(config.cache or "tokens"), training=False)
+            return any(listed.source.messages_field for listed in every if not listed.validates)
+    return False
+
+
 def indexed_dtype(path: str) -> str | None:
-    """The type that Megatron's index gives the first shard at `path`. Whatever is wrong is reported on reading."""
+    """The type that an index or a header gives the first shard at `path`. Whatever is wrong is reported on reading."""
     with contextlib.suppress(ConfigError):
         for file in walk_files(path, Path("tokens")):
             if format_of(file) == BIN or file.suffix.lower() == ".idx":
-                index = index_of("data.path", file)
+                index = index_of("data.path", file) or header_of("data.path", file)
                 return index.dtype if index and index.dtype in BIN_DTYPES else None
             if not COMPANION.fullmatch(file.name):
                 break
@@ -94,45 +108,45 @@ class _Lister:
     def __init__(self, config: DataConfig, cache: Path) -> None:
         self._cache, self._chose_text = cache, config.documents != AUTO
         self._splits = find_splits if config.splits else lambda files: Splits(files, [], [], [])
-        self._validates_on_files = not config.validation_dataset
+        self._has_splits, self._validates_on_files = config.splits, not config.validation_dataset
         self.notices: list[str] = []
 
-    def validation(self, source: Source) -> Listed:
-        found, files = self._files(VALIDATION, source)
-        splits = self._splits(files)
+    def validation(self, key: str, source: Source) -> Listed:
+        found, files, splits = self._split_files(key, source)
         chosen = splits.held_out if (splits.train or splits.doubtful) and splits.held_out else files
         if chosen != files:
-            self.notices.append(f"{VALIDATION}: reads only the held-out split, {some(chosen)}.")
-        return self._listed(VALIDATION, source, chosen, found, chosen != files, validates=True)
+            self.notices.append(f"{key}: reads only the held-out split, {some(chosen)}.")
+        return self._listed(key, source, chosen, found, chosen != files, validates=True)
 
-    def training(self, key: str, source: Source, named: Listed | None) -> tuple[Listed, Listed | None]:
+    def training(
+        self, key: str, source: Source, named: Listed | None, sets: list[Listed]
+    ) -> tuple[Listed, Listed | None]:
         """The training split, and the source's own held-out split unless one is `named`."""
-        found, files = self._files(key, source)
-        splits = self._splits(files) if source.path else None
-        if splits and splits.doubtful:
+        found, files, splits = self._split_files(key, source)
+        if splits.doubtful:
             raise ConfigError(
                 f"{key}: {some(splits.doubtful)} is in no split, and may hold the text of {some(splits.held_out)}."
                 " Choose the files with a glob, or with data.sources and data.validation. If the names mean no splits,"
                 " set data.splits=false."
             )
-        chosen = splits.train if splits else files
+        chosen = splits.train
         if not chosen:
             raise ConfigError(
                 f"{key}={source.path} has only held-out splits: {some(files)}. To train on one, name it alone."
             )
-        if named:
-            taken = {os.path.realpath(file) for file in named.files}
+        for other in [*sets, *([named] if named else [])]:
+            taken = {os.path.realpath(file) for file in other.files}
             free = {file for file in files if os.path.realpath(file) not in taken}
             if not free.intersection(chosen):
                 raise ConfigError(
-                    f"{key}={source.path} has no file that is not in {VALIDATION}, so validation would measure what was"
-                    f" trained on. Separate the two, or leave {VALIDATION} out to hold out a tenth."
+                    f"{key}={source.path} has no file that is not in {other.key}, so validation would measure what was"
+                    f" trained on. Separate the two, or leave {other.key} out to hold out a tenth."
                 )
             if len(free) < len(files):
-                self.notices.append(f"{key}: training leaves out the files of {VALIDATION}.")
+                self.notices.append(f"{key}: training leaves out the files of {other.key}.")
             files, chosen = [file for file in files if file in free], [file for file in chosen if file in free]
         holds_out = self._validates_on_files and not named
-        held_out = splits.held_out if splits and holds_out else []
+        held_out = splits.held_out if holds_out else []
         if held_out:
             self.notices.append(f"{key}: trains on {some(chosen)}, and validates on {some(held_out)}.")
         if unread := sorted(set(files) - {*chosen, *held_out}):
@@ -167,6 +181,14 @@ class _Lister:
         self.notices.append(f"{listed.key}: not read, as it is a copy of a held-out file: {some(sorted(copies))}.")
         return self._listed(listed.key, listed.source, files, files, True, shared=listed.shared)
 
+    def _split_files(self, key: str, source: Source) -> tuple[list[Path], list[Path], Splits]:
+        if source.path and source.path.startswith(HUB):
+            splits = hub_splits(key, source.path)
+            splits = splits if self._has_splits else Splits(splits.train, [], [], [])
+            return [], [*splits.train, *splits.held_out], splits
+        found, files = self._files(key, source)
+        return found, files, self._splits(files) if source.path else Splits(files, [], [], [])
+
     def _files(self, key: str, source: Source) -> tuple[list[Path], list[Path]]:
         """All that the path names, and the data among it."""
         found = find_files(source.path, self._cache, key)
@@ -190,9 +212,39 @@ class _Lister:
         kind = format_of(files[0])
         if kind == TEXT and not self._chose_text:
             _refuse_other_than_prose(key, files)
-        indexes = _indexes(key, source, files) if kind == BIN else []
+        if kind in RECORDS and source.fields == ("text",) and not source.messages_field:
+            source = self._with_conversations(key, source, files)
+        source, headers = _with_headers(key, source, files) if kind == BIN else (source, ())
+        indexes = _indexes(key, source, files) if kind == BIN and not any(headers) else []
         since = 2 if is_split or indexes or any(format_of(file) == CSV for file in found) else 1
-        return Listed(key, source, files, indexes, since, **role)
+        return Listed(key, source, files, indexes, since, headers=headers, **role)
+
+    def _with_conversations(self, key: str, source: Source, files: list[Path]) -> Source:
+        present = first_fields(key, files, ("text", *FORMS, "output", "response"))
+        field = field_among(present)
+        if field and "text" in present:
+            self.notices.append(
+                f"{key}: learns all of each record's text. To learn only the answers, through the chat template, set"
+                f" data.messages_field={field}."
+            )
+        return source if "text" in present else dataclasses.replace(source, messages_field=field)
+
+
+def _with_headers(key: str, source: Source, files: list[Path]) -> tuple[Source, tuple[int, ...]]:
+    """The source with the type that its files' headers give, and their sizes."""
+    headers = [header_of(key, file) for file in files]
+    dtype = source.bin_dtype or (headers[0].dtype if headers[0] and all(headers) else None)
+    for file, header in zip(files, headers, strict=True):
+        if header and dtype not in (None, header.dtype):
+            raise ConfigError(
+                f"{key}: the header of {file} says that its ids are {header.dtype}, not {dtype}. Leave data.bin_dtype"
+                " out, and list each type's files in data.sources."
+            )
+    if dtype is None and any(headers):
+        raise ConfigError(
+            f"{key}: {files[headers.index(None)]} has no header, unlike others. List each in data.sources."
+        )
+    return dataclasses.replace(source, bin_dtype=dtype), tuple(header.size if header else 0 for header in headers)
 
 
 def _indexes(key: str, source: Source, files: list[Path]) -> list[Index]:
@@ -253,7 +305,7 @@ def _refuse_idle_fields(every: list[Listed]) -> None:
             if listed.source.field != "text":
                 raise ConfigError(
                     f"{listed.key}: {listed.files[0]} has no fields, so it has no {listed.source.field}. Only files"
-                    " that are named .jsonl, .parquet, .csv or .tsv have them. Rename it, or leave the field out."
+                    " named .jsonl, .parquet, .arrow, .csv or .tsv have them. Rename it, or leave the field out."
                 )
 
 

@@ -1,10 +1,14 @@
 """Streams the text of a file, as it is or as documents that each end in one empty line, however it was saved."""
 
 import dataclasses
+import gzip
+import importlib
 import io
 import itertools
 import re
+import sys
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +19,7 @@ from raymoe.data.files import compression_of, unreadable
 from raymoe.data.tokenizer import DOCUMENT_END
 
 CHUNK = 1 << 18  # characters in memory at a time
+LARGEST_WINDOW = 31  # log2 of zstd's, as `--long=31` writes. The library's default stops at 27
 LFS_POINTER = "version https://git-lfs.github.com/spec/"
 BLANK_LINES = re.compile(r"\n\s+\n")  # a lone empty line is right already, so it need not match
 NOT_TEXT = re.compile(r"[\0\udc80-\udcff]")
@@ -42,8 +47,14 @@ class Extent:
     closes: bool = True  # it reaches the end of its file
     last: bool = False  # its file is the source's last
 
-    def read(self, counter: ByteCounter, size: int, *, by_line: bool = False) -> Iterator[str]:
-        """Its text in parts of at most `size` characters, which `by_line` end where lines do."""
+    def read(self, counter: ByteCounter, size: int, *, by_line: bool = False, checked: bool = True) -> Iterator[str]:
+        """Its text in parts of at most `size` characters, which `by_line` end where lines do.
+
+        Unless it is `checked`, what is not text is left for NOT_TEXT to find.
+        """
+        if not checked:
+            yield from self._parts(counter, size, by_line, "surrogateescape")
+            return
         try:
             for part in self._parts(counter, size, by_line, "strict"):
                 if "\0" in part:  # it is valid UTF-8, but no text has it
@@ -65,19 +76,18 @@ class Extent:
 
     def _parts(self, counter: ByteCounter, size: int, by_line: bool, errors: str) -> Iterator[str]:
         compression, line = compression_of(self.file), 1
+        damage: type[Exception] = EOFError
         try:
             with open(self.file, "rb") as file:
                 raw: Any = _Window(file, self.start, self.stop, counter)
-                if compression:
-                    import pyarrow
-
-                    raw = pyarrow.CompressedInputStream(pyarrow.PythonFile(raw, mode="r"), compression)
+                if compression and self.stop:
+                    raw, damage = _unpacked(io.BufferedReader(raw), compression)
                 stream = io.TextIOWrapper(raw, "utf-8" if self.start else "utf-8-sig", errors)
                 while part := stream.readline(size) if by_line else stream.read(size):
                     yield part
                     line += 1 if by_line else part.count("\n")
-        except OSError as error:
-            if error.errno or not compression:
+        except (OSError, EOFError, damage) as error:
+            if isinstance(error, OSError) and (error.errno or not compression):
                 raise unreadable(self.key, self.file, error.strerror) from error
             raise ConfigError(
                 f"{self.key}: {self.file} is cut short, damaged or not {compression}, at or after line {line}"
@@ -102,6 +112,17 @@ class Extent:
             f"{self.key}: {self.file} is not UTF-8 text: line {line} has {cause}."
             " Save it as UTF-8, or leave it out with a glob."
         )
+
+
+def _unpacked(packed: BinaryIO, compression: str) -> tuple[Any, type[Exception]]:
+    """The stream, and the error by which its library reports damage."""
+    if compression == "gzip":
+        return gzip.open(packed), zlib.error
+    if compression == "zstd":
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        return zstd.open(packed, options={zstd.DecompressionParameter.window_log_max: LARGEST_WINDOW}), zstd.ZstdError
+    library = importlib.import_module("lzma" if compression == "xz" else "bz2")  # a Python may be built without them
+    return library.open(packed), getattr(library, "LZMAError", OSError)
 
 
 class _Window(io.RawIOBase):

@@ -3,18 +3,16 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from raymoe.config import ConfigError
-from raymoe.data.corpus import ENDS, POSITION, RESPONSES, Corpus, Part, Row, Split
+from raymoe.data.corpus import CONVERSATIONS, ENDS, LEARNED, POSITION, RESPONSES, Corpus, Part, Row, Split
 from raymoe.data.holdout import HELD_OUT, held_out, tail_start
 from raymoe.data.mapped_arrays import JoinedArray, MappedArray, Positions, Stretches, StretchPositions
-from raymoe.output import tell
-
-PAIRS_AT_ONCE = 1 << 16
+from raymoe.data.packing import Conversations, chat_notices, sizes_of
 
 
 class TokenDataset:
@@ -22,14 +20,19 @@ class TokenDataset:
 
     def __init__(self, corpus: Corpus, part: Part, split: Split, seq_len: int, packing: bool) -> None:
         part.check(corpus.root)  # a worker may be on a machine that does not see the cache
-        self.part, self._too_long, self._isolate = part, corpus.too_long, corpus.isolate_documents and packing
+        self.part, self._root, self._too_long = part, corpus.root, corpus.too_long
+        self._isolate = corpus.isolate_documents and packing
         bounds = self._open(corpus.root, split)
         start, stop = bounds[0], bounds[-1]
         self._size = stop - start
         keeps_all = corpus.too_long == "split"  # even a row that has no scored target
-        self._layout: Windows | Documents
-        if self._responses is not None and not keeps_all:
-            drop = corpus.too_long == "drop"
+        drop = corpus.too_long == "drop"
+        self._layout: Windows | Documents | Conversations
+        if self._responses is not None and part.has_chats:  # they share a row only where they cannot see each other
+            self._layout = Conversations(
+                start, stop, seq_len, self._ends, self._responses, share=self._isolate, drop=drop
+            )
+        elif self._responses is not None and not keeps_all:
             self._layout = Pairs(start, stop, seq_len, self._ends, self._responses, share=packing, drop=drop)
         elif packing and not part.has_pairs:
             isolated = self._ends if corpus.isolate_documents and not keeps_all else None
@@ -41,7 +44,14 @@ class TokenDataset:
     def __len__(self) -> int:
         return self._layout.rows
 
+    @property
+    def has_full_rows(self) -> bool:
+        """But for the few at which a stretch of text ends."""
+        return isinstance(self._layout, Windows)
+
     def __getitem__(self, index: int) -> Row:
+        if isinstance(self._layout, Conversations):
+            return self._joined(self._layout.pieces(index))
         start, stop = self._layout.bounds(index)
         tokens = self._tokens.read(start, stop)
         if not (self._isolate or self.part.has_pairs):
@@ -52,23 +62,33 @@ class TokenDataset:
             unscored |= numbers[1:] != numbers[:-1]
         return Row(tokens[:-1], tokens[1:], unscored, numbers[:-1])
 
+    def _joined(self, pieces: list[list[int]]) -> Row:
+        """A conversation's first token is never learned, so neither is the step into it."""
+        tokens, learned = (np.concatenate([each.read(*at) for at in pieces]) for each in (self._tokens, self._learned))
+        numbers = np.repeat(np.arange(len(pieces)), [stop - start for start, stop in pieces])
+        return Row(tokens[:-1], tokens[1:], learned[1:] == 0, numbers[:-1])
+
     def _open(self, root: Path, split: Split) -> list[int]:
         """Returns the share's start, the places where text is missing from inside a document, and its end."""
         part, total, folder = self.part, self.part.manifest.tokens, root / self.part.folder
         tokens, ends = JoinedArray(part.token_files(root), part.dtype), MappedArray(folder / ENDS, POSITION)
         responses = MappedArray(folder / RESPONSES, POSITION) if part.has_pairs else None
         self._tokens: JoinedArray | Stretches = tokens
+        learned = JoinedArray([(folder / LEARNED, total, 0)], bool) if part.has_chats else tokens
+        self._learned: JoinedArray | Stretches = learned
+        wholes = MappedArray(folder / CONVERSATIONS, POSITION) if part.has_chats else ends  # its samples stay together
         self._ends: Positions = ends
         self._responses: Positions | None = responses
         if part.holdout is None:
             return [0, total]
         if part.holdout == "tail" and not part.kept:
-            cut = tail_start(total, ends, pairs=part.has_pairs)
+            cut = tail_start(total, wholes, pairs=part.has_pairs)
             return [0, cut] if split == "train" else [cut, total]
-        edges, cuts = held_out(part, ends)
+        edges, cuts = held_out(part, wholes)
         stretches = (np.concatenate([[0], edges, [total]]) if split == "train" else edges).reshape(-1, 2)
         stretches = stretches[stretches[:, 0] < stretches[:, 1]]
         self._tokens, self._ends = Stretches(tokens, stretches), StretchPositions(ends, ends, stretches)
+        self._learned = Stretches(learned, stretches)
         self._responses = None if responses is None else StretchPositions(responses, ends, stretches)
         bounds, is_cut = self._tokens.bounds, np.isin(stretches, cuts)
         return [0, *(bounds[at + 1] for at in np.flatnonzero(is_cut[:-1, 1] | is_cut[1:, 0])), bounds[-1]]
@@ -84,7 +104,15 @@ class TokenDataset:
     def too_short(self, split: Split, seq_len: int) -> ConfigError:
         total = self.part.manifest.tokens
         if self.part.has_pairs and not self._size:
-            cause = "its pairs are too few to both train and validate on. Add pairs, or set data.validation"
+            what = "conversations" if self.part.has_chats else "pairs"
+            cause = f"its {what} are too few to both train and validate on. Add {what}, or set data.validation"
+        elif self.part.has_chats:
+            why = " ".join(chat_notices(self.part, self._root, seq_len, self._too_long)).replace(
+                f"{self.part.key}: ", ""
+            )
+            return ConfigError(
+                f"{self.part.key} has nothing to {'learn' if split == 'train' else 'validate on'}. {why}"
+            )
         elif self.part.has_pairs and self._too_long == "drop":
             cause = (
                 f"data.too_long=drop leaves no pair for {'training' if split == 'train' else split}."
@@ -118,26 +146,31 @@ def token_datasets(corpus: Corpus, split: Split, seq_len: int, packing: bool) ->
     return datasets
 
 
-def tell_of_long_pairs(corpus: Corpus, seq_len: int) -> None:
-    """Counts the pairs that `data.too_long` applies to."""
-    for part in (part for part in corpus.all_parts if part.has_pairs):
-        ends, responses = (MappedArray(corpus.root / part.folder / name, POSITION) for name in (ENDS, RESPONSES))
-        last = long = shortened = longest = 0
-        for start in range(0, len(ends), PAIRS_AT_ONCE):
-            block = ends.read(start, start + PAIRS_AT_ONCE)
-            sizes, response = np.diff(block, prepend=last), block - responses.read(start, start + PAIRS_AT_ONCE)
-            long += int((sizes > seq_len + 1).sum())
-            shortened += int((prompt_kept(sizes - response, response, seq_len) + response > seq_len + 1).sum())
-            last, longest = int(block[-1]), max(longest, int(sizes.max()) - 1)
+def set_dataset(corpus: Corpus, part: Part, seq_len: int, packing: bool) -> TokenDataset:
+    """Of one of the validation sets."""
+    if not len(dataset := TokenDataset(corpus, part, "validation", seq_len, packing)):
+        raise dataset.too_short("validation", seq_len)
+    return dataset
+
+
+def fit_notices(corpus: Corpus, part: Part, seq_len: int) -> Iterator[str]:
+    """Counts the conversations and pairs that `data.too_long` applies to."""
+    if part.has_chats:
+        yield from chat_notices(part, corpus.root, seq_len, corpus.too_long)
+    elif part.has_pairs:
+        long = shortened = longest = 0
+        for sizes, prompts in sizes_of(part, corpus.root):
+            long, responses = long + int((sizes > seq_len + 1).sum()), sizes - prompts
+            shortened += int((prompt_kept(prompts, responses, seq_len) + responses > seq_len + 1).sum())
+            longest = max(longest, int(sizes.max()) - 1)
         fate = {
-            "cut": f"They are cut to fit, and {shortened:,} lose the end of the response",
             "drop": "They are left out",
             "split": "With data.too_long=split, part of each response is learned without its prompt",
-        }[corpus.too_long]
+        }.get(corpus.too_long, f"They are cut to fit, and {shortened:,} lose the end of the response")
         if long:
-            tell(
-                f"{part.key}: {long:,} of {len(ends):,} pairs are longer than model.seq_len={seq_len}. {fate}."
-                f" All fit in {longest}."
+            yield (
+                f"{part.key}: {long:,} of {part.manifest.documents:,} pairs are longer than model.seq_len={seq_len}."
+                f" {fate}. All fit in {longest}."
             )
 
 

@@ -8,11 +8,13 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raymoe.config import ConfigError
+from raymoe.config.data import TEMPLATE_FILES
 
 DOCUMENT_END = "\n\n"  # closes a document where the tokenizer has no token for that
+LARGEST_TEMPLATE = 1 << 20  # bytes
 LAST_IDS = 64  # in which a text's own EOS is looked for
 TOKENIZER, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # With any other class, `transformers` may build its own pipeline in place of the one in tokenizer.json.
@@ -29,7 +31,13 @@ NOT_PASSED_ON = re.compile(
 )
 
 
+class Encoded(NamedTuple):
+    ids: list[int]
+    offsets: list[tuple[int, int]]  # each token's characters
+
+
 class Tokenizer(abc.ABC):
+    name = "bytes"
     vocab: int  # one more than the largest id
     eos: int | None
     opening: list[int]  # the ids before each document, such as BOS
@@ -61,6 +69,20 @@ class Tokenizer(abc.ABC):
         """A special token that `text` spells."""
         return None
 
+    @property
+    def templates(self) -> dict[str, str]:
+        """Its chat templates, by name."""
+        return {}
+
+    def with_templates(self, templates: dict[str, str]) -> "HubTokenizer":
+        """A copy with these chat templates alone."""
+        files = {name: content for name, content in self.files().items() if name != TEMPLATE}
+        settings = {name: value for name, value in json.loads(files[SETTINGS]).items() if name != "chat_template"}
+        files[SETTINGS] = json.dumps(settings)
+        for name, text in templates.items():
+            files[TEMPLATE if name == "default" else f"{MORE_TEMPLATES}/{name}.jinja"] = text
+        return HubTokenizer(self.name, files, self.matches_specials, self.new_tokens)
+
     @abc.abstractmethod
     def encode_bare(self, texts: list[str]) -> Sequence[Sequence[int]]:
         """With nothing added."""
@@ -81,7 +103,8 @@ class Tokenizer(abc.ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    def __init__(self) -> None:
+    def __init__(self, matches_specials: bool = False) -> None:
+        self.matches_specials = matches_specials
         self.vocab, self.eos, self.digest = 256, None, "bytes"
         self.opening, self.closing = [], list(DOCUMENT_END.encode())
 
@@ -113,7 +136,7 @@ class HubTokenizer(Tokenizer):
     """
 
     def __init__(self, name: str, files: dict[str, str], matches_specials: bool, new_tokens: Iterable[str]) -> None:
-        self._name, self._given, self.matches_specials = name, files, matches_specials
+        self.name, self._given, self.matches_specials = name, files, matches_specials
         self.new_tokens = tuple(new_tokens)
         try:
             self._load(*(json.loads(files.get(file, "{}")) for file in (SETTINGS, SPECIALS, MODEL)))
@@ -122,7 +145,7 @@ class HubTokenizer(Tokenizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The backend's own pickle forgets `encode_special_tokens`.
-        return HubTokenizer, (self._name, self._given, self.matches_specials, self.new_tokens)
+        return HubTokenizer, (self.name, self._given, self.matches_specials, self.new_tokens)
 
     def _load(self, settings: dict[str, Any], specials: dict[str, Any], model: dict[str, Any]) -> None:
         import tokenizers
@@ -141,6 +164,7 @@ class HubTokenizer(Tokenizer):
         self._encoder = backend if self.matches_specials else _blind_to_specials(backend, self.new_tokens)
         self.vocab = max(backend.get_vocab().values()) + 1
         self.added = tuple(token.content for token in backend.get_added_tokens_decoder().values())
+        self.specials = tuple(token.content for token in backend.get_added_tokens_decoder().values() if token.special)
         self.longest_added = max(map(len, self.added), default=0)
 
         probe = backend.encode("a 0")
@@ -177,23 +201,41 @@ class HubTokenizer(Tokenizer):
         try:
             return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:
-            raise ConfigError(f"data.tokenizer={self._name} cannot encode the text: {error}.") from error
+            raise ConfigError(f"data.tokenizer={self.name} cannot encode the text: {error}.") from error
 
     def special_in(self, text: str) -> str | None:
-        added = self._backend.get_added_tokens_decoder().values()
-        specials = (token.content for token in added if token.special and token.content not in self.new_tokens)
-        return next((special for special in specials if special in text), None)
+        return next((token for token in self.specials if token in text and token not in self.new_tokens), None)
+
+    def encode_with_offsets(self, texts: list[str]) -> list[Encoded]:
+        try:
+            found = self._encoder.encode_batch(texts, add_special_tokens=False)
+        except Exception as error:
+            raise ConfigError(f"data.tokenizer={self.name} cannot encode the text: {error}.") from error
+        return [Encoded(each.ids, each.offsets) for each in found]
+
+    def id_of(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def matching_specials(self) -> "HubTokenizer":
+        return self if self.matches_specials else HubTokenizer(self.name, self._given, True, self.new_tokens)
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`, which a chat template may ask for."""
+        extra = self._settings.get("extra_special_tokens")
+        named = self._settings | (extra if isinstance(extra, dict) else {})
+        return {name: token for name, token in named.items() if name.endswith("_token") and isinstance(token, str)}
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return _templates_in(self._given, self._settings)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
     def files(self) -> dict[str, str]:
         files, settings = {TOKENIZER: self._backend.to_str()}, AS_SAVED | self._settings
-        templates = {
-            "default" if name == TEMPLATE else Path(name).stem: text
-            for name, text in self._given.items()
-            if name.endswith(".jinja")
-        }
+        templates = _templates_in(self._given, {})
         if templates.keys() - {"default"}:  # the form that needs no subfolder
             settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
         elif templates:
@@ -205,11 +247,48 @@ def load_tokenizer(
     name: str | None, matches_specials: bool = False, new_tokens: Sequence[str] | None = None
 ) -> Tokenizer:
     """`None` and `bytes` give one id for each byte. Any other name is a folder or a Hugging Face id."""
-    plain = ByteTokenizer()
+    plain = ByteTokenizer(matches_specials)
     files = plain.files() if name is None or name == "bytes" else _read_files(name)
-    if files[TOKENIZER] == plain.files()[TOKENIZER] and not new_tokens:
+    if files[TOKENIZER] == plain.files()[TOKENIZER] and not new_tokens and not _has_templates(files):
         return plain
     return HubTokenizer(name or "bytes", files, matches_specials, new_tokens or ())
+
+
+def load_templates(given: str) -> dict[str, str]:
+    """From what `data.chat_template` says: a template, its file, or another tokenizer."""
+    file = Path(os.path.expanduser(given))
+    if "{{" in given or "{%" in given:
+        return {"default": given}
+    try:
+        if not (file.is_file() or given.lower().endswith(TEMPLATE_FILES)):
+            templates = load_tokenizer(given).templates
+        elif file.stat().st_size > LARGEST_TEMPLATE:
+            raise ValueError(f"it is over the limit of {LARGEST_TEMPLATE:,} bytes")
+        elif file.suffix.lower() == ".json":
+            templates = _templates_in({}, json.loads(file.read_text("utf-8-sig")))
+        else:
+            templates = {"default": file.read_text("utf-8-sig")}
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("data.tokenizer", "data.chat_template", 1)) from error
+    except (OSError, ValueError, AttributeError, LookupError, TypeError) as error:
+        raise ConfigError(f"data.chat_template={given} cannot be read: {error}.") from error
+    if not templates:
+        raise ConfigError(f"data.chat_template={given} has no chat template. Name a .jinja file, or a chat model.")
+    return templates
+
+
+def _templates_in(files: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
+    """As in `transformers`, files hide those in the settings."""
+    own = {name: text for name, text in files.items() if name.endswith(".jinja")}
+    if own or not (given := settings.get("chat_template")):
+        return {"default" if name == TEMPLATE else Path(name).stem: text for name, text in own.items()}
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return given if isinstance(given, dict) else {"default": given}
+
+
+def _has_templates(files: dict[str, str]) -> bool:
+    return TEMPLATE in files or '"chat_template"' in files.get(SETTINGS, "")
 
 
 def _read_files(name: str) -> dict[str, str]:

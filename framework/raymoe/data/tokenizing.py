@@ -16,8 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raymoe.data.files import CSV, JSONL, PARQUET, TEXT, compression_of, format_of
-from raymoe.data.records import read_csv, read_jsonl, read_parquet
+from raymoe.data.chat_template import ChatTemplate, Rendered
+from raymoe.data.conversations import columns_for, conversation_in
+from raymoe.data.files import ARROW, CSV, JSONL, PARQUET, TEXT, compression_of, format_of
+from raymoe.data.json_records import is_array
+from raymoe.data.records import BadRecords, read_records, read_texts
 from raymoe.data.text import ByteCounter, Extent, read_text, read_whole
 from raymoe.data.tokenizer import DOCUMENT_END, ByteTokenizer, Tokenizer
 
@@ -114,9 +117,10 @@ def _shorten(segment: Segment, longest: int, tokenizer: Tokenizer | None) -> Gen
 def split_extent(whole: Extent, size: int, documents: str | None, tokenizer: Tokenizer) -> Iterator[Extent]:
     """Spans of about `size` bytes that give the same tokens.
 
-    A compressed file has no place to start in, and in CSV any line may lie inside quotes.
+    A compressed or Arrow file has no place to start in, and in CSV or a JSON array a line may lie inside a record.
     """
-    start, indivisible = whole.start, compression_of(whole.file) or format_of(whole.file) == CSV
+    start, kind = whole.start, format_of(whole.file)
+    indivisible = compression_of(whole.file) or kind in (CSV, ARROW) or (kind == JSONL and is_array(whole))
     while not indivisible and (stop := _next_start(whole, start + size, documents, tokenizer)) < whole.stop:
         yield dataclasses.replace(whole, start=start, stop=stop, closes=False)
         start = stop
@@ -147,7 +151,6 @@ def _next_start(whole: Extent, position: int, documents: str | None, tokenizer: 
 BATCH = 1 << 19  # characters that the tokenizer's threads share
 SEGMENT_COST = 64  # what a segment weighs beside its text, in characters
 AHEAD = 2  # batches that are encoded while the next is read
-READERS = {JSONL: read_jsonl, PARQUET: read_parquet, CSV: read_csv}
 NONE = np.zeros(0, np.int64)
 
 
@@ -158,6 +161,10 @@ class Chunk(NamedTuple):
     ends: np.ndarray  # just past the last token of each document that ends here
     responses: np.ndarray  # the first token of each response that starts here
     size: int  # bytes of the source that it accounts for
+    skipped: tuple[str, ...] = ()  # a report for each bad record
+    learned: np.ndarray = NONE  # from here on, only of conversations. True for each token of an assistant's turn
+    conversations: np.ndarray = NONE  # as `ends`
+    spelling: int = 0  # how many spell a special token
 
 
 @dataclass(frozen=True)
@@ -168,6 +175,8 @@ class Job:
     fields: tuple[str, ...]
     tokenizer: Tokenizer
     documents: str | None  # what one is in plain text
+    max_bad_records: int = 0
+    template: ChatTemplate | None = None  # where the records are conversations
 
     @property
     def size(self) -> int:
@@ -183,14 +192,17 @@ Tokenize = Callable[[Job], Iterator[Chunk]]  # gives a job's chunks in order, fr
 
 def tokenize_here(job: Job) -> Iterator[Chunk]:
     """On all of this machine's cores: `tokenizers` has its own threads."""
-    counter = ByteCounter()
+    counter, bad = ByteCounter(), BadRecords(job.max_bad_records)
+    if job.template:
+        yield from _chats(job, job.template, counter, bad)
+        return
     if isinstance(job.tokenizer, ByteTokenizer) and format_of(job.extents[0].file) == TEXT:
         yield from (_files_as_bytes if job.documents == "file" else _text_as_bytes)(job, counter)
         return
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(AHEAD) as pool:
-        for batch in _batches(segment for extent in job.extents for segment in _segments(job, extent, counter)):
-            pending.append(pool.submit(_encode, job, batch, counter.take()))
+        for batch in _batches(segment for extent in job.extents for segment in _segments(job, extent, counter, bad)):
+            pending.append(pool.submit(_encode, job, batch, counter.take(), bad.take()))
             if len(pending) > AHEAD:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -198,9 +210,9 @@ def tokenize_here(job: Job) -> Iterator[Chunk]:
 
 def special_at_the_start(job: Job) -> str | None:
     """A special token that the first document spells, and that stays text. A template is in every one."""
-    if job.tokenizer.matches_specials or isinstance(job.tokenizer, ByteTokenizer):
+    if job.template or job.tokenizer.matches_specials or isinstance(job.tokenizer, ByteTokenizer):
         return None
-    first = next(_segments(job, job.extents[0], ByteCounter()), None)
+    first = next(_segments(job, job.extents[0], ByteCounter(), BadRecords(job.max_bad_records)), None)
     return job.tokenizer.special_in(first.text) if first else None
 
 
@@ -226,9 +238,37 @@ def _text_as_bytes(job: Job, counter: ByteCounter) -> Iterator[Chunk]:
         last = part[-1:] or last
 
 
-def _segments(job: Job, extent: Extent, counter: ByteCounter) -> Iterator[Segment]:
-    if (kind := format_of(extent.file)) != TEXT:
-        return record_segments(READERS[kind](extent, job.fields, counter), job.tokenizer)
+def _chats(job: Job, template: ChatTemplate, counter: ByteCounter, bad: BadRecords) -> Iterator[Chunk]:
+    def rendered(record: dict[str, object]) -> Rendered:
+        return template.render(conversation_in(record, job.fields[0]))
+
+    batch: list[Rendered] = []
+    size = 0
+    for extent in job.extents:
+        for each in read_records(extent, columns_for(job.fields[0]), rendered, counter, bad):
+            batch.append(each)
+            size += sum(len(sample.text) + SEGMENT_COST for sample in each.samples)
+            if size >= BATCH:
+                yield _encode_chats(job, template, batch, counter.take(), bad.take())
+                batch, size = [], 0
+    yield _encode_chats(job, template, batch, counter.take(), bad.take())
+
+
+def _encode_chats(job: Job, template: ChatTemplate, batch: list[Rendered], size: int, bad: tuple[str, ...]) -> Chunk:
+    tokens, learned, ends, responses = array.array(job.dtype.char), bytearray(), [], []
+    for ids, mask in template.encode([sample for each in batch for sample in each.samples]):
+        responses.append(len(tokens) + (int(mask.argmax()) if mask.any() else len(ids)))
+        tokens.extend(ids)
+        learned += mask.tobytes()
+        ends.append(len(tokens))
+    positions, lasts = np.array(ends, np.int64), np.cumsum([len(each.samples) for each in batch], dtype=np.int64) - 1
+    chunk = Chunk(np.asarray(tokens), positions, np.array(responses, np.int64), size, bad, np.frombuffer(learned, bool))
+    return chunk._replace(conversations=positions[lasts], spelling=sum(each.spells_a_token for each in batch))
+
+
+def _segments(job: Job, extent: Extent, counter: ByteCounter, bad: BadRecords) -> Iterator[Segment]:
+    if format_of(extent.file) != TEXT:
+        return record_segments(read_texts(extent, job.fields, counter, bad), job.tokenizer)
     if job.documents != "file":
         lines = job.documents == "line"  # the cuts of `paragraph` are fixed, since stored runs depend on them
         return text_segments(read_text(extent, counter, lines), job.tokenizer if lines else None)
@@ -248,7 +288,7 @@ def _batches(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
     yield batch
 
 
-def _encode(job: Job, segments: list[Segment], size: int) -> Chunk:
+def _encode(job: Job, segments: list[Segment], size: int, skipped: tuple[str, ...]) -> Chunk:
     tokenizer, tokens, ends, responses = job.tokenizer, array.array(job.dtype.char), [], []
     texts = [segment.context + segment.text for segment in segments] + [
         segment.context for segment in segments if segment.context
@@ -268,7 +308,7 @@ def _encode(job: Job, segments: list[Segment], size: int) -> Chunk:
             if not segment.last or tokenizer.eos is not None:  # a blank line only separates
                 tokens.extend(tokenizer.closing_for(ids))
             ends.append(len(tokens))
-    return Chunk(np.asarray(tokens), np.array(ends, np.int64), np.array(responses, np.int64), size)
+    return Chunk(np.asarray(tokens), np.array(ends, np.int64), np.array(responses, np.int64), size, skipped)
 
 
 def _apart(tokenizer: Tokenizer, text: str) -> Sequence[int]:

@@ -15,6 +15,7 @@ class TokenIds(NamedTuple):
     digest: str
     bos: int | None
     eos: int | None
+    end_of_turn: int | None = None
 
 
 def exported_settings(source: KeptSource | None, own: TokenIds | None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -26,11 +27,15 @@ def exported_settings(source: KeptSource | None, own: TokenIds | None) -> tuple[
     ids: dict[str, Any] = {"bos_token_id": own.bos, "eos_token_id": own.eos} if own else {}
     ids |= {name: written[name] for name in _IDS if written.get(name) is not None}
     generation = {name: value for name, value in ids.items() if value is not None} | generation
-    ends = generation.get("eos_token_id")
-    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
-    if own and own.eos is not None and own.eos not in ends:  # it has learned to end with this one
-        generation["eos_token_id"] = [*ends, own.eos] if ends else own.eos
+    for learned in (own.eos, own.end_of_turn) if own else ():  # it has learned to end with these
+        if learned is not None and learned not in (ends := end_ids(generation)):
+            generation["eos_token_id"] = [*ends, learned] if ends else learned
     return config | ids, generation
+
+
+def end_ids(generation: dict[str, Any]) -> list[int]:
+    ends = generation.get("eos_token_id")
+    return ends if isinstance(ends, list) else [] if ends is None else [ends]
 
 
 def as_exported(written: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:

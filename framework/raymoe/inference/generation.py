@@ -9,9 +9,16 @@ from torch import Tensor
 
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.seeds import derive_seed
+from raymoe.data.chat_template import ChatTemplate
+from raymoe.data.conversations import MESSAGES, conversation_in
+from raymoe.data.record import BadRecordError
 from raymoe.data.tokenizer import Tokenizer
+from raymoe.hf.settings import end_ids, exported_settings
 from raymoe.inference.trained import TrainedModel
 from raymoe.moe.experts import RoutedExperts
+from raymoe.output import tell
+from raymoe.run.fitting import context_length
+from raymoe.run.saved import token_ids
 from raymoe.train.loss import MicroBatch, autocast, predict
 
 
@@ -19,20 +26,34 @@ def generate(
     trained: TrainedModel,
     prompt: str = "",
     *,
+    chat: str | list[dict[str, Any]] | None = None,
+    tools: list[dict[str, Any]] | None = None,
     tokens: int = 256,
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
 ) -> Iterator[str]:
-    """The text that follows `prompt`, in pieces: `tokens` tokens of it, or up to the tokenizer's end of text."""
+    """The text that follows `prompt`, or the answer to `chat`, in pieces: `tokens` tokens of it, or up to an end token.
+
+    `chat` is a user's message, or a list of messages. It goes through the chat template, with any `tools`.
+    """
     if tokens < 0 or not temperature >= 0 or not 0 < top_p <= 1:
         raise ConfigError(f"{tokens=} and {temperature=} must be at least 0, and {top_p=} above 0 and at most 1.")
-    tokenizer = trained.tokenizer()
-    start = tokenizer.encode(prompt) or tokenizer.closing  # what comes before a document in training
-    context, generator = (
-        Context(trained.model, trained.config.model.seq_len),
-        torch.Generator().manual_seed(derive_seed(seed, "generate")),
-    )
+    if (prompt and chat is not None) or (tools and chat is None):
+        raise ConfigError("A prompt is plain text, so it goes with neither chat nor tools. Leave it, or them, out.")
+    tokenizer, saved, seq_len = trained.tokenizer(), trained.saved, trained.config.model.seq_len
+    ends: set[int | None] = {*end_ids(exported_settings(saved.source(), token_ids(saved, tokenizer))[1])}
+    if chat is None:
+        start, end = tokenizer.encode(prompt) or tokenizer.closing, None  # what comes before a document in training
+    else:
+        template = ChatTemplate(tokenizer, trained.config.data.chat_date)
+        start, end = _chat_prompt(template, chat, tools), template.end
+        ends.add(template.end_id)
+        if trained.config.model.starts_pretrained:  # whose rows were fitted to its data, and may be far shorter
+            seq_len = max(seq_len, min(len(start) + tokens, context_length(trained.config, saved.source()) or 0))
+        if len(start) > seq_len:
+            tell(f"The chat has {len(start):,} tokens, and the model sees only the last {seq_len:,}.")
+    context, generator = Context(trained.model, seq_len), torch.Generator().manual_seed(derive_seed(seed, "generate"))
 
     def sampled(more: list[int]) -> Iterator[int]:
         while True:
@@ -43,11 +64,33 @@ def generate(
                     f"The model of step {trained.step} gives logits that are not finite. Try another step."
                 )
             more = [sample(logits, temperature, top_p, generator)]
-            if more == [tokenizer.eos]:
+            if more[0] in ends:
                 return
             yield more[0]
 
-    return stream_text(tokenizer, start, itertools.islice(sampled(start), tokens))
+    pieces = stream_text(tokenizer, start, itertools.islice(sampled(start), tokens))
+    return _up_to(end, pieces) if end and end not in tokenizer.added else pieces
+
+
+def _chat_prompt(template: ChatTemplate, chat: str | list[dict[str, Any]], tools: list[Any] | None) -> list[int]:
+    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+    try:
+        return template.prompt(conversation_in({MESSAGES: messages, "tools": tools}, MESSAGES))
+    except BadRecordError as error:
+        raise ConfigError(f"The chat cannot be answered: {error}.") from None
+
+
+def _up_to(end: str, pieces: Iterable[str]) -> Iterator[str]:
+    """For a turn that ends with text. What may be the start of it is held back."""
+    held = ""
+    for piece in pieces:
+        held, found, _ = (held + piece).partition(end)
+        if found:
+            break
+        safe = next(at for at in range(len(held) + 1) if end.startswith(held[at:]))
+        yield held[:safe]
+        held = held[safe:]
+    yield held
 
 
 def narrow_experts(trained: TrainedModel) -> None:
@@ -67,7 +110,7 @@ class Context:
 
     def __init__(self, model: Any, seq_len: int) -> None:
         self.model, self.seq_len = model, seq_len
-        self.cache = model.new_cache() if hasattr(model, "new_cache") else []
+        self.cache = model.new_cache(seq_len) if hasattr(model, "new_cache") else []
         self.tokens: list[int] = []
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ import torch
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.targets import TARGET
-from raymoe.data import Corpus, Sampler, make_sampler
+from raymoe.data import Corpus, Sampler, make_sampler, set_samplers
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.held_out import DATASET, PATHS, READING, check_repeated, other_path, other_text, own_text
 from raymoe.run.checkpoint import WeightReader, model_tensors
@@ -46,7 +46,17 @@ class TrainedModel:
 
     def evaluate(self, corpus: Corpus | None = None) -> Evaluation:
         """The loss as training measures `val_loss`, on the held-out text of `corpus`, the changes or the run."""
-        batches = validation_batches(self.held_out(corpus), self.config.eval.sequences, self.config.micro_batch)
+        return self._measure(self.held_out(corpus))
+
+    def evaluate_sets(self) -> dict[str, Evaluation]:
+        """Likewise on each of the run's `data.validation_sets`."""
+        if not self.saved.corpus_handle().sets:
+            return {}
+        sets = set_samplers(self.config, own_text(self.saved, self.config, self.datasets))
+        return {name: self._measure(rows) for name, rows in sets.items()}
+
+    def _measure(self, rows: Sampler) -> Evaluation:
+        batches = validation_batches(rows, self.config.eval.sequences, self.config.micro_batch)
         return evaluate(self.model, batches, self.precision, self.device)
 
 

@@ -229,9 +229,11 @@ class Decoder(nn.Module):
     def unused_parameters(self, step: int) -> set[Tensor]:
         return {each for block in self._blocks if not self.runs(block.layer, step) for each in block.parameters()}
 
-    def new_cache(self) -> Cache:
+    def new_cache(self, positions: int | None = None) -> Cache:
         config, like = self.config, self.embedding.weight
-        return Cache(config.layers, rotary_tables(config.seq_len, config.head_width, config.rope_theta, like))
+        return Cache(
+            config.layers, rotary_tables(positions or config.seq_len, config.head_width, config.rope_theta, like)
+        )
 
     @torch.no_grad()
     def next_logits(self, inputs: Tensor, cache: Cache) -> Tensor:

@@ -10,6 +10,7 @@ from raymoe.config import ConfigError, DataConfig, ModelConfig
 from raymoe.config.data import is_pretokenised
 from raymoe.config.keys import AUTO
 from raymoe.config.overrides import spelled
+from raymoe.config.presets import STANDS_FOR
 from raymoe.hf.adoption import IMPLEMENTATION, adopt
 from raymoe.hf.decoder_family import DEFAULTS, SHAPES
 from raymoe.hf.source import Source
@@ -29,6 +30,9 @@ def derive_keys(values: Mapping[str, Any], chosen: Collection[str] = ()) -> dict
     A key at its default gives way, unless it is among those that the user has `chosen`. A run that resumes, or a
     fork's parent, answers in place of the sources that it has kept.
     """
+    for other, name in STANDS_FOR.items():
+        if name in chosen and values.get(other) is not None:
+            raise ConfigError(f"{other} takes the place of {name}, and both are set. Leave one out.")
     values = with_index_types(values)
     names = [values.get(key) for key in SOURCES]
     if any(name == "" or not isinstance(name, str | None) for name in names):

@@ -5,17 +5,21 @@ This happens on the driver, before any worker starts, and needs no torch. The wo
 
 import dataclasses
 import functools
+import os
 import secrets
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.keys import AUTO
+from raymoe.config.keys import AUTO, Unset
 from raymoe.config.yaml import to_yaml
 from raymoe.data import Corpus, Stored, Tokenize
-from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_tokenizer
+from raymoe.data.prepare import tokenizer_for
+from raymoe.data.sources import names_conversations
+from raymoe.data.tokenizer import TEMPLATE, Tokenizer, load_templates
 from raymoe.hf.adoption import check_layout
 from raymoe.hf.published import check_weights, describe
 from raymoe.hf.shards import SINGLE, Shards
@@ -23,17 +27,22 @@ from raymoe.hf.source import KeptSource, Source
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run import token_cache
 from raymoe.run.derived_keys import derive_keys
+from raymoe.run.fitting import for_conversations, steps_for, with_length
 from raymoe.run.fork import ForkPoint, find_fork_point
 from raymoe.run.history import History
 from raymoe.run.keys import (
     FROZEN_PRECISION,
     ROLES,
+    as_begun,
+    begun_run,
     changed_keys,
     changed_results,
     decides_result,
     fill_auto,
     folder_of,
+    preview,
     resolve_auto,
+    source_of,
     with_absolute_paths,
 )
 from raymoe.run.lock import RunLock, locked
@@ -82,6 +91,50 @@ def open_run(config: Config, tokenize: Tokenize | None = None) -> Iterator[Run]:
         yield run
 
 
+class Preview(NamedTuple):
+    """What a training would read."""
+
+    config: Config  # resolved
+    corpus: Corpus
+    tokenizer: Tokenizer
+    forked_at: int
+
+
+@contextmanager
+def previewed(config: Config) -> Iterator[Preview]:
+    """It makes no run and reads no weights. A new run's tokens go to `data.cache`, or to a temporary folder."""
+    config = Config.from_flat(with_absolute_paths(derive_keys(config.flat())))
+    resumed, inherited = begun_run(config), _inherited(config, folder_of(config))
+    source, config = source_of(config), config.with_keys({"run.dir": str(folder_of(config))})
+    config = resolve_auto(config, resumed, resumed.reached if resumed else 0)
+    fork = find_fork_point(config) if config.run.fork_from and not resumed else None
+    config, tokenizer = _with_tokenizer(config, resumed or (fork.parent if fork else None))
+    with tempfile.TemporaryDirectory(prefix="raymoe-data-") as scratch:
+        cache = config.data.cache
+        elsewhere = config if cache or resumed else config.with_keys({"data.cache": scratch})
+        config, corpus = _with_corpus(elsewhere, resumed, fork, None, tokenizer, source, inherited)
+        yield Preview(config.with_keys({"data.cache": cache}), corpus, tokenizer, _forked_at(resumed, fork))
+
+
+def preview_with_data(config: Config) -> Config:
+    """As `preview`, with the keys that the data decides. It reads the data only if one of them is open."""
+    with suppress(ConfigError):
+        if not begun_run(config):
+            config = with_data_keys(config) if config.train.awaits_data or has_open_length(config) else config
+            config = with_length(config, None)
+    return preview(config)
+
+
+def has_open_length(config: Config) -> bool:
+    return isinstance(config.model.seq_len, Unset) and names_conversations(config.data)
+
+
+def with_data_keys(config: Config) -> Config:
+    with previewed(config) as found:
+        names = ("model.seq_len", "train.steps", "data.isolate_documents", "data.packing")
+        return config.with_keys({name: found.config.flat()[name] for name in names})
+
+
 def check_finished(saved: SavedRun, step: int, config: Config) -> None:
     """A run that has no step left to take would show its old results under the new keys."""
     if saved.is_over(step, config) and (changed := changed_results(saved.config_at(step), config)):
@@ -106,17 +159,17 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     saved = find_run(folder)
     if saved is None:
         _check_unused(folder, config)
+    resumed = saved if saved and saved.has_begun else None  # one that has neither logged nor saved a step is new
+    config = as_begun(config, resumed) if resumed else config
     infos, notices = store.infos(), []
     is_last = functools.partial(saved.is_over, config=config) if saved else lambda step: False
     # Workers check a checkpoint before they load it. None starts for a finished run, so its last one is checked here.
     usable = (each.step for each in reversed(infos) if not (is_last(each.step) and store.damage(each.step)))
     reached = next(usable, 0)
     finished = is_last(reached)
-    in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
-    inherited = [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
+    inherited = _inherited(config, folder)
 
-    # Resume, fork or start. A run that has neither logged nor saved a step counts as new.
-    resumed = saved if saved and saved.has_begun else None
+    # Resume, fork or start.
     may_widen = config.train.frozen_precision == AUTO and not resumed
     config = resolve_auto(config, resumed, reached)
     if resumed:
@@ -125,7 +178,10 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
         if not store.steps():
             notices.append(_check_may_start_again(resumed))
     fork = find_fork_point(config) if config.run.fork_from and not (resumed and store.steps()) else None
-    source, tokenizer = _source_and_tokenizer(config, resumed if infos else None, fork)
+    # Only a start from published weights needs their source: otherwise the run that has the weights has kept it.
+    elder = (resumed if infos else None) or (fork.parent if fork else None)
+    config, tokenizer = _with_tokenizer(config, elder)
+    source = elder.source() if elder else _new_source(config)
     if may_widen and source and not source.record.get("in_bf16", True):  # whatever its config says
         config = config.with_keys({FROZEN_PRECISION: "full"})
     if source and fork and not fork.parent.keeps_its_base:
@@ -133,16 +189,18 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     check_layout(config, source)
     if config.lora.rank and not (resumed or fork or config.model.starts_pretrained or config.model.custom):
         notices.append("lora.rank freezes weights that were drawn at random. Set model.init_from or run.fork_from.")
+    unfitted = config.model.seq_len
+    unfitted = config.model.seq_len
+    config, corpus = _with_corpus(config, resumed, fork, tokenize, tokenizer, source, inherited)
     notices += _source_notices(config, source) if source and not (resumed or fork) else []
-    corpus = _corpus(config, resumed, fork, tokenize, tokenizer, inherited)
-    config = fill_auto(config, corpus.resolved_keys())
+    notices += _length_notices(config, unfitted) if not resumed else []
 
     # Nothing was refused, so the folder may now be written.
     run_id = saved.id if saved else secrets.token_hex(6)
     if not finished:
         lock = lock.with_new_fencing_token()
         record = {"id": run_id, "corpus": corpus.record(), "earlier": _earlier_keys(resumed, reached, config)}
-        _record(config, folder, record, source, tokenizer)
+        _record(config, folder, record | {"forked_at": _forked_at(resumed, fork)}, source, tokenizer)
         if source and source.record.get("carried") and not (resumed and infos):
             _keep_carried(source, fork, folder / CARRIED / SINGLE)
         token_cache.publish(corpus, token_cache.shared_cache(config))
@@ -153,6 +211,16 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
         notices += fork.notices
     changes = [text for name, text in changed_keys(before, config).items() if not (finished and decides_result(name))]
     return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changes, notices, source)
+
+
+def _inherited(config: Config, folder: StoragePath) -> list[str]:
+    """The data's keys that need not take effect, since the user did not choose them for this data."""
+    in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
+    return [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
+
+
+def _forked_at(resumed: SavedRun | None, fork: ForkPoint | None) -> int:
+    return fork.step if fork else resumed.forked_at if resumed else 0
 
 
 def _check_unused(folder: StoragePath, config: Config) -> None:
@@ -192,21 +260,32 @@ def _check_may_start_again(resumed: SavedRun) -> str:
     return f"There is no checkpoint, so the run starts again, and forgets its steps up to {last}."
 
 
-def _source_and_tokenizer(
-    config: Config, resumed: SavedRun | None, fork: ForkPoint | None
-) -> tuple[KeptSource | None, Tokenizer]:
-    """From the run that the weights come from, so that only a start from published weights needs their source."""
-    data, saved = config.data, resumed or (fork.parent if fork else None)
-    if saved and data.tokenizer == saved.config.data.tokenizer:
-        tokenizer = saved.as_published(saved.tokenizer(data.special_tokens))
-    else:
-        tokenizer = load_tokenizer(data.tokenizer, data.special_tokens, data.new_tokens)
-    if saved:
-        return saved.source(), tokenizer
-    source = keep_source(config.model.init_from, data.new_tokens) if config.model.init_from else None
+def _with_tokenizer(config: Config, elder: SavedRun | None) -> tuple[Config, Tokenizer]:
+    """The run that the weights come from has kept its tokenizer, and the chat template that they were trained with."""
+    data = config.data
+    if not elder or data.tokenizer != elder.config.data.tokenizer:
+        return config, tokenizer_for(data)
+    tokenizer, kept = elder.as_published(elder.tokenizer(data.special_tokens)), elder.config.data.chat_template
+    if data.chat_template and (data.chat_template != kept or os.path.exists(data.chat_template)):
+        return config, tokenizer.with_templates(load_templates(data.chat_template))
+    return config.with_keys({"data.chat_template": kept}), tokenizer
+
+
+def _new_source(config: Config) -> KeptSource | None:
+    source = keep_source(config.model.init_from, config.data.new_tokens) if config.model.init_from else None
     if source and config.model.pretrained:
         source.record |= check_weights(config.model)
-    return source, tokenizer
+    return source
+
+
+def _length_notices(config: Config, unfitted: int) -> list[str]:
+    train, notices = config.train, []
+    if isinstance(unfitted, Unset) and not isinstance(config.model.seq_len, Unset):
+        notices.append(f"model.seq_len={config.model.seq_len} was chosen to fit the conversations.")
+    if train.epochs or train.tokens:
+        given = f"train.epochs={train.epochs:g}" if train.epochs else f"train.tokens={train.tokens}"
+        notices.append(f"{given} ends the run at step {train.steps:,}.")
+    return notices
 
 
 def _source_notices(config: Config, source: KeptSource) -> list[str]:
@@ -233,17 +312,22 @@ def _keep_carried(source: KeptSource, fork: ForkPoint | None, file: StoragePath)
         Shards(Source(source.pinned)).copy(source.record["carried"], file)
 
 
-def _corpus(
+def _with_corpus(
     config: Config,
     resumed: SavedRun | None,
     fork: ForkPoint | None,
     tokenize: Tokenize | None,
     tokenizer: Tokenizer,
+    source: Source | None,
     inherited: list[str],
-) -> Corpus:
+) -> tuple[Config, Corpus]:
     runs = resumed, fork.parent if fork else None
     stored, parent = (Stored(run.corpus_handle(), run.config.data) if run else None for run in runs)
-    return token_cache.prepare(config, tokenize, stored, tokenizer, inherited, parent)
+    fit = functools.partial(for_conversations, config, source=source)
+    corpus = token_cache.prepare(config, tokenize, stored, tokenizer, inherited, parent, fit)
+    config = fill_auto(fit(corpus), corpus.resolved_keys())
+    counted = not resumed and (config.train.epochs or config.train.tokens)
+    return with_length(config, steps_for(config, corpus, _forked_at(None, fork)) if counted else None), corpus
 
 
 def _earlier_keys(resumed: SavedRun | None, reached: int, config: Config) -> list[dict[str, Any]]:
@@ -275,7 +359,7 @@ def _record(
 
 
 def _copies_tokenizer(config: Config, folder: StoragePath) -> bool:
-    return config.data.tokenizer not in (None, "bytes", str(folder / TOKENIZER))
+    return bool(config.data.chat_template) or config.data.tokenizer not in (None, "bytes", str(folder / TOKENIZER))
 
 
 def _scratch(folder: StoragePath, run_id: str) -> Path:

@@ -58,7 +58,7 @@ def find_fork_point(config: Config) -> ForkPoint:
         if fault := store.damage(step):
             faults.append(f"{store.folder(step)} is damaged: {fault}.")
             continue
-        if config.train.steps <= step:
+        if config.train.steps <= step and not config.train.awaits_data:
             raise ConfigError(
                 f"train.steps={config.train.steps} leaves nothing to do, since a fork counts on from its parent's step"
                 f" {step}. For N more steps, set train.steps to {step} + N."

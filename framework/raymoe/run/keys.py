@@ -11,11 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from raymoe.config import Config, ConfigError, DataConfig
+from raymoe.config.data import SETS
 from raymoe.config.keys import AUTO, Role, value_types
 from raymoe.config.run import LORA
 from raymoe.config.sizes import Architecture
 from raymoe.hf.published import architecture_of, describe
 from raymoe.hf.source import Source
+from raymoe.run.fitting import for_conversations, steps_for, with_length
 from raymoe.run.saved import SavedRun, find_run, parse_fork_from, read_run
 from raymoe.storage import StoragePath
 
@@ -90,7 +92,7 @@ def resolve_auto(config: Config, resumed: SavedRun | None, reached: int = 0) -> 
     """`auto` takes the value that the run had when it `reached` its newest checkpoint, a parent's next, and today's
     rule last. The data's own keys may stay open until it is read."""
     if resumed:
-        return fill_auto(config, resumed.config_at(reached).flat())
+        return fill_auto(as_begun(config, resumed), resumed.config_at(reached).flat())
     if config.run.fork_from:
         folder, named = parse_fork_from(config.run.fork_from)
         parent = read_run(folder, "run.fork_from")
@@ -105,6 +107,20 @@ def resolve_auto(config: Config, resumed: SavedRun | None, reached: int = 0) -> 
     if config.freezes and config.model.starts_pretrained and config.train.frozen_precision == AUTO:
         config = fill_auto(config, {FROZEN_PRECISION: "bf16"} if Source(config.model.init_from or "").is_narrow else {})
     return config.resolved()
+
+
+def as_begun(config: Config, saved: SavedRun) -> Config:
+    """With the keys that the data of a run that has begun decides."""
+    corpus, train, before = saved.corpus_handle(), config.train, saved.config.train
+    config = for_conversations(config, corpus, saved.source() if corpus.has_chats else None, saved.config)
+    if not (train.epochs or train.tokens):
+        return with_length(config, None)
+    if (train.epochs, train.tokens) == (before.epochs, before.tokens):
+        return with_length(config, before.steps)
+    asked = saved.config.with_keys({"train.epochs": train.epochs, "train.tokens": train.tokens})
+    if config.data.named_datasets() != asked.data.named_datasets():  # what only the folder names is never imported
+        raise ConfigError(f"The run in {saved.dir} was trained on other datasets. Use another run.dir.")
+    return with_length(config, steps_for(asked, saved.corpus(), saved.forked_at))
 
 
 def source_of(config: Config) -> Source | None:
@@ -123,13 +139,17 @@ def architecture(config: Config) -> Architecture:
     return architecture_of(config.model, None if config.model.is_decoder else source_of(config))
 
 
+def begun_run(config: Config) -> SavedRun | None:
+    folder = folder_of(config)
+    folder.check_reachable("run.dir")
+    saved = find_run(folder)
+    return saved if saved and saved.has_begun else None
+
+
 def preview(config: Config) -> Config:
     """What a training would resolve now. A run that cannot be read leaves `auto` as it is."""
     with suppress(ConfigError):
-        folder = folder_of(config)
-        folder.check_reachable("run.dir")
-        saved = find_run(folder)
-        resumed = saved if saved and saved.has_begun else None
+        resumed = begun_run(config)
         return resolve_auto(config, resumed, resumed.reached if resumed else 0)
     return config
 
@@ -137,7 +157,8 @@ def preview(config: Config) -> Config:
 def _inherited(parent: Config, fork: Config) -> dict[str, Any]:
     """How the parent cut and split its data says nothing of other data. Its files under another path are known only
     once they are read."""
-    old, new = ({source.path for source in each.data.absolute().named_sources().values()} for each in (parent, fork))
+    sources = (each.data.absolute().named_sources() for each in (parent, fork))
+    old, new = ({source.path for key, source in each.items() if not key.startswith(SETS)} for each in sources)
     inherited = {
         name: value
         for name, value in parent.flat().items()

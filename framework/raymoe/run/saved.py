@@ -11,9 +11,11 @@ from typing import Any
 from raymoe.config import Config, ConfigError
 from raymoe.config.saving import check_location
 from raymoe.data import Corpus
+from raymoe.data.chat_template import ChatTemplate
 from raymoe.data.tokenizer import Tokenizer, load_tokenizer
 from raymoe.hf.adoption import adopt
 from raymoe.hf.published import describe
+from raymoe.hf.settings import TokenIds
 from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource, Source
 from raymoe.migrations import read_stored
 from raymoe.run import token_cache
@@ -34,6 +36,7 @@ class SavedRun:
     id: str
     corpus_record: dict[str, Any]
     earlier: list[dict[str, Any]]  # oldest first: a `step` after which a command changed `keys`, with their old values
+    forked_at: int = 0  # the parent's step
 
     def config_at(self, step: int) -> Config:
         """With the keys that trained that step."""
@@ -100,7 +103,7 @@ class SavedRun:
         """From the run's own copy."""
         data = self.config.data
         specials = data.special_tokens if special_tokens is None else special_tokens
-        if data.tokenizer in (None, "bytes"):
+        if data.tokenizer in (None, "bytes") and not data.chat_template:
             return load_tokenizer(None, specials, data.new_tokens)
         if not (files := (self.dir / TOKENIZER).children()):
             raise ConfigError(f"{self.dir / TOKENIZER} is missing. Put {data.tokenizer}'s files there.")
@@ -162,6 +165,12 @@ def tokenizer_of(saved: SavedRun, named: str | None, special_tokens: bool | None
     return tokenizer
 
 
+def token_ids(saved: SavedRun, tokenizer: Tokenizer) -> TokenIds:
+    learned_turns = any(part.has_chats for part in saved.corpus_handle().parts)
+    end_of_turn = ChatTemplate(tokenizer).end_id if learned_turns else None
+    return TokenIds(tokenizer.digest, next(iter(tokenizer.opening), None), tokenizer.eos, end_of_turn)
+
+
 def keep_source(name: str, new_tokens: list[str] | None = None) -> KeptSource:
     """From the source itself. New tokens move no id, so its tokenizer is still its own with them."""
     source, digest = Source(name), None
@@ -197,7 +206,9 @@ def find_run(folder: StoragePath) -> SavedRun | None:
         config = Config.from_stored(_moved(record["config"], folder))
         if not re.fullmatch(r"\w+", record["id"]):  # it names local folders
             raise ValueError("its id is not a word")
-        return SavedRun(config, folder, record["id"], dict(record["corpus"]), list(record["earlier"]))
+        return SavedRun(
+            config, folder, record["id"], dict(record["corpus"]), list(record["earlier"]), int(record["forked_at"])
+        )
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:

@@ -1,7 +1,7 @@
 """A token cache in S3 is read through a copy on each node, since batches come from mapped files."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from raymoe.config import Config, ConfigError
 from raymoe.data import Corpus, Stored, Tokenize, prepare_corpus
 from raymoe.data.cache import check_unaltered
 from raymoe.data.corpus import MANIFEST
-from raymoe.data.token_dataset import tell_of_long_pairs, token_datasets
+from raymoe.data.token_dataset import fit_notices, set_dataset, token_datasets
 from raymoe.data.tokenizer import Tokenizer
+from raymoe.output import tell
 from raymoe.storage import StoragePath, commit, lock_folder, node_scratch, reason
 
 
@@ -31,10 +32,11 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     inherited: Collection[str] = (),
     parent: Stored | None = None,
+    fit: Callable[[Corpus], Config] | None = None,
 ) -> Corpus:
     """The corpus as the driver reads it. What another machine has tokenised into the cache is not tokenised again.
 
-    The other arguments are those of `prepare_corpus`.
+    `fit` gives the config with the keys that a corpus decides. The other arguments are those of `prepare_corpus`.
     """
     cache = shared_cache(config)
     root = StoragePath(local_cache(cache))
@@ -45,7 +47,7 @@ def prepare(
                 commit(cache / name, root / name, marker=MANIFEST)
 
     def check(corpus: Corpus) -> None:
-        check_tokens(config, corpus)
+        check_tokens(fit(corpus) if fit else config, corpus)
 
     fetch = fetch_part if cache.remote else lambda name: None
     corpus = prepare_corpus(
@@ -61,7 +63,9 @@ def prepare(
         inherited=inherited,
         training=True,
     )
-    tell_of_long_pairs(corpus, config.model.seq_len)
+    seq_len = (fit(corpus) if fit else config).model.seq_len
+    for notice in (notice for part in corpus.all_parts for notice in fit_notices(corpus, part, seq_len)):
+        tell(notice)
     return corpus
 
 
@@ -69,6 +73,8 @@ def check_tokens(config: Config, corpus: Corpus) -> None:
     """That both splits have rows. It opens the `.bin` sources too, but no dataset."""
     for split in ("train", "validation"):
         token_datasets(corpus, split, config.model.seq_len, config.data.packing)
+    for part in corpus.sets:
+        set_dataset(corpus, part, config.model.seq_len, config.data.packing)
 
 
 def publish(corpus: Corpus, cache: StoragePath) -> None:

@@ -15,7 +15,7 @@ def resolution(config: Config) -> float:
 
 
 def has_pairs(config: Config) -> bool:
-    return any(source.prompt_field for source in config.data.named_sources().values())
+    return any(source.prompt_field or source.messages_field for source in config.data.named_sources().values())
 
 
 @dataclass(frozen=True)

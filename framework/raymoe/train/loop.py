@@ -110,10 +110,14 @@ def _steps(
         callbacks.notify("on_step", metrics)
         validating = step == config.train.steps or callbacks.state.stopping or step % config.eval.every == 0
         val_loss = trainer.validate() if validating else None
+        of_sets = {
+            f"val_loss/{name}": trainer.validate(rows) for name, rows in trainer.set_samplers.items() if validating
+        }
         if validating or step % config.train.log_every == 0:
             metrics = (metrics or step_metrics(result, config, layout)) | speed.take()
             if val_loss is not None:
                 metrics["val_loss"] = val_loss
+                metrics |= of_sets
                 callbacks.notify("on_validation", metrics)
             record = _record(step, metrics | callbacks.take_logged())
             if history:

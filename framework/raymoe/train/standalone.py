@@ -110,7 +110,8 @@ def print_event(event: Event) -> None:
         case Started():
             line = f"{event.parameters:,} parameters on {event.device} in {event.precision}, after step {event.step}"
         case Logged(record):
-            shown = [name for name in ("loss", "val_loss", "tokens_per_s") if record.get(name) is not None]
+            names = "loss", *(name for name in record if name.partition("/")[0] == "val_loss"), "tokens_per_s"
+            shown = [name for name in names if record.get(name) is not None]
             line = "  ".join([f"step {record['step']}", *(f"{name} {record[name]:.6g}" for name in shown)])
         case Notice(text):
             line = text

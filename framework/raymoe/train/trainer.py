@@ -11,7 +11,7 @@ from torch.profiler import record_function
 from raymoe.config import Config, TrainingError
 from raymoe.config.lora import is_factor
 from raymoe.config.seeds import derive_seed
-from raymoe.data import Batch, Corpus, make_sampler
+from raymoe.data import Batch, Corpus, Sampler, make_sampler, set_samplers
 from raymoe.hf.source import Source
 from raymoe.model.interface import moe_layers
 from raymoe.parallel.gradients import GradientSync, clip_grad_norm
@@ -47,6 +47,7 @@ class Trainer:
         master = torch.float64 if self.precision == "fp64" else torch.float32
         self.train_sampler = make_sampler(config, corpus, "train")
         self.validation_sampler = make_sampler(config, corpus, "validation")
+        self.set_samplers = set_samplers(config, corpus)
         self.model = build_model(config, self.layout, device, master, pretrained, source)
         self.loss = build_loss(config, device, master)
         self.optimizer = ShardedOptimizer(self.model, config, self.layout)
@@ -141,10 +142,12 @@ class Trainer:
         order = rows.order(self.config.seed, start + self.layout.rank * share, share)
         return [rows.take(part) for part in order.reshape(-1, self.config.micro_batch)]
 
-    def validate(self) -> float:
-        """The mean cross-entropy per held-out token."""
+    def validate(self, rows: Sampler | None = None) -> float:
+        """The mean cross-entropy per token of `rows`, or of the held-out ones."""
         config = self.config
-        batches = validation_batches(self.validation_sampler, config.eval.sequences, config.micro_batch, self.layout)
+        batches = validation_batches(
+            rows or self.validation_sampler, config.eval.sequences, config.micro_batch, self.layout
+        )
         return evaluate(self.model, batches, self.precision, self.device, self.layout).loss
 
     def tensors(self) -> dict[str, Tensor]:
