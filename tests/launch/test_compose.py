@@ -10,7 +10,7 @@ import yaml
 from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.config.yaml import to_yaml
-from raymoe.hf.published import describe
+from raymoe.hf.decoder_family import family_config
 from raymoe_launch.cli import parse_options
 from raymoe_launch.compose import PRESETS, compose
 from raymoe_launch.generate import GenerateOptions
@@ -193,7 +193,7 @@ def test_what_auto_chose_for_a_saved_config_is_chosen_again_for_other_data_group
     assert compose([], tmp_path, "config").data.holdout == "tail"
     assert compose(["data.path=records.jsonl"], tmp_path, "config").data == compose(["data.path=records.jsonl"]).data
     assert compose(["router=deepseek"], tmp_path, "config").resolved().model.moe.group_scores == 2
-    (tmp_path / "config.json").write_text(json.dumps(describe(compose([]).model)))
+    (tmp_path / "config.json").write_text(json.dumps(family_config(compose([]).model)))
     assert compose([f"model.init_from={tmp_path}"], tmp_path, "config").resolved().optim.lr == 5e-5
 
 
