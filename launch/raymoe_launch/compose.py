@@ -156,7 +156,13 @@ class Composer:
         }
 
     def config(self, overrides: Sequence[Override]) -> Config:
-        return Config.from_flat(derive_keys(self.values(overrides), self._chosen(overrides)))
+        config = Config.from_flat(derive_keys(self.values(overrides), self._chosen(overrides)))
+        if "data.isolate_documents" in _on_the_line(overrides) and not config.data.isolate_documents:
+            from raymoe.data.sources import names_conversations  # only now, as it loads numpy
+
+            if names_conversations(config.data):
+                raise ConfigError("data.isolate_documents=false, but conversations never see each other. Leave it out.")
+        return config
 
     def _chosen(self, overrides: Sequence[Override]) -> dict[str, Any]:
         """The keys that the user has written, as opposed to a preset."""

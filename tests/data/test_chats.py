@@ -90,6 +90,19 @@ def test_a_turn_that_later_ones_rewrite_is_learned_once_after_its_own_prompt(rea
     assert [learned_text(theirs, sample) for sample in found] == [answer + end for answer in answers(messages)]
 
 
+def test_a_system_message_that_only_prompts_have_is_seen_before_each_answer(read, theirs):
+    template = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<|turn|>{% if loop.last and"
+        " messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}<|call|>{% else %}"
+        " {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    messages = talk("a", "b", "c", "d", system="Be brief.")
+    for stop, sample in zip((2, 4), read(chats.jsonl([messages]), chat_template=template), strict=True):
+        prompt = ids_of(theirs, messages[:stop], template, add_generation_prompt=True)
+        assert sample[0][: sample[1].index(1)] == prompt and "Be brief." in theirs.decode(prompt)
+        assert learned_text(theirs, sample) == f" {messages[stop]['content']}{EOS}"
+
+
 @pytest.mark.parametrize("holdout", ["spread", "tail"])
 def test_the_samples_of_a_conversation_are_held_out_together(corpus_of, folder, theirs, holdout):
     given = [talk(f"#{number}#", "a</think>b", "c", "d</think>e", "f", "g") for number in range(31)]

@@ -91,7 +91,7 @@ def test_an_array_gives_what_json_loads_however_it_is_read_in_parts(corpus_of, m
         (b'[{"text": "a"}', "the end of the file comes after record 1"),
         (b'[{"text": "a', r"record 1 is not JSON \(Unterminated string\)"),
         (b'[{"text": "a"}]\n[]', "line 2: more follows the array"),
-        (b'[{"text": "a"},\n"b"]', "line 2: record 2 is a string"),
+        (b'[{"text": "a"},\n"b"]', "line 2, record 2: it is a string"),
         (b'[{"text": "' + b"a" * 300 + b'"}]', "longer than the limit of 100"),
         (b"[]", "is empty"),
     ],
@@ -205,7 +205,7 @@ BAD = {
 def test_bad_records_are_skipped_up_to_the_limit_and_each_is_reported_at_each_start(corpus_of, capsys, name):
     raw, places = BAD[name]
     for _ in ("built", "cached"):
-        with pytest.raises(ConfigError, match=rf"{places[1]}: .*one bad record more than data\.max_bad_records=1"):
+        with pytest.raises(ConfigError, match=rf"{places[1]}\b.*one bad record more than data\.max_bad_records=1"):
             corpus_of(raw, name, max_bad_records=1)
         capsys.readouterr()
         assert samples.cached_documents(corpus_of(raw, name, max_bad_records=2)) == documents("a", "b")

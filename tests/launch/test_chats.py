@@ -19,6 +19,7 @@ from raymoe.train import train
 from raymoe_launch.compose import compose
 from tests.data import chats, samples
 from tests.data.chats import END, talk
+from tests.hf.published import publish
 from tests.inference.trained import launch
 from tests.runs import SMALL
 
@@ -123,6 +124,24 @@ def test_a_row_fits_99_percent_unless_it_is_set_and_a_resume_keeps_its_length_an
     assert list((here / "runs").iterdir()) == [folder]
 
 
+def test_a_family_that_cannot_keep_conversations_apart_gives_each_a_row_also_on_a_resume(here):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "num_dense_layers": 0}
+    publish(here / "tok", "lfm2_moe", vocab_size=320, layer_types=["conv", "full_attention"], **sizes)
+    keys = "model.init_from=tok data.path=chats.jsonl run.dir=run cluster.device=cpu train.peak_tflops=1"
+    events = []
+    for epochs in (0.1, 0.5):
+        train(compose([*keys.split(), f"train.epochs={epochs}"]), events.append)
+    assert any("cannot keep packed documents apart" in getattr(event, "text", "") for event in events)
+    assert read_run("run").reached == 2 and len(load_model("run").held_out()) == 4
+
+
+def test_epochs_count_the_rows_of_a_dataset_of_ones_own(here):
+    (here / "sixteen.py").write_text("def rows(count):\n    return [[1, 2, row] for row in range(count)]\n")
+    keys = "data.dataset={_target_:sixteen.rows,count:20}", "data.holdout=tail", "model.vocab=32", "model.seq_len=8"
+    assert run(*keys, "train.epochs=1")["step"] == math.ceil(18 / 8)
+    assert run(*keys, "train.tokens=32")["step"] == 32 / (8 * 2)
+
+
 def test_a_length_that_equals_the_default_is_set_all_the_same(here, capsys):
     assert "seq_len: 128\n" in launch(capsys, "train", *CHATS, "model.seq_len=128", "--cfg")[1]
     assert "seq_len: 128\n" not in launch(capsys, "train", *CHATS, "--cfg")[1]
@@ -135,6 +154,7 @@ def test_a_length_that_equals_the_default_is_set_all_the_same(here, capsys):
         (["model.seq_len=8", "data.too_long=drop"], "has nothing to learn. 40 of 40 .* dropped"),
         (["data.path=asks.jsonl"], "has nothing to learn. 20 of 20 conversations have no assistant's turn"),
         (["data.too_long=split"], "a conversation is never split"),
+        (["data.isolate_documents=false"], "conversations never see each other"),
         (["data.chat_date=today"], "must be a date"),
         (["data.path=a.txt", "data.messages_field=m"], "has no fields, so it has no m"),
         (["train.epochs=1", "train.steps=400"], "both are set"),

@@ -186,7 +186,6 @@ class _Template:
     def samples(self, conversation: Conversation) -> list[Sample]:
         messages, variables = self.adapted(conversation.messages), conversation.variables
         whole, marked = self._render_marked(messages, variables, marking=self._has_markers)
-        self._check_written(messages, variables, whole)
         turns = [at for at, message in enumerate(messages) if message["role"] == ASSISTANT]
         closed = [span for span in (self._closed(whole, *each) for each in marked) if span]
         known = dict(zip(turns, closed, strict=True)) if len(turns) == len(marked) == len(closed) else {}
@@ -202,6 +201,7 @@ class _Template:
             )
             if sum(map(len, samples)) > LONGEST_TEXTS:
                 raise BadRecordError(f"its turns, each in its own sample, are over {LONGEST_TEXTS:,} characters")
+        self._check_written(messages, variables, "".join(samples))
         return [Sample(*each) for each in reversed(samples.items()) if each[1]] or [Sample(whole, [])]
 
     def _closed(self, text: str, start: int, stop: int) -> Span | None:
@@ -215,6 +215,11 @@ class _Template:
         """The text that ends with the turn, and the turn in it."""
         prompt = self.prompt(messages[:at], variables)
         text = whole if at == len(messages) - 1 else self._render(messages[: at + 1], variables)
+        if not text.startswith(prompt) and at > 1 and messages[0]["role"] == "system":
+            # Some write the system message only before an open question, which is how the model will meet it.
+            bare = self.prompt(messages[1:at], variables)
+            if text.startswith(bare) and text == self._render(messages[1 : at + 1], variables):
+                text = prompt + text[len(bare) :]
         if not text.startswith(prompt):
             same = shared_length(prompt, text)
             raise BadRecordError(

@@ -68,9 +68,11 @@ class _Array:
                 raise BadFileError(self._line, f"it is not JSON: {found} comes after record {number}, and not , or ]")
             number += 1
             self._peek()
-            line, value = self._line, self._value(number)
-            fault = f"record {number} is {kind_of(value)}. Each {ONE_OBJECT}"
-            yield line, value if isinstance(value, dict) else BadRecordError(fault)
+            place, value = f"line {self._line}, record {number}", self._value(number)
+            yield (
+                place,
+                value if isinstance(value, dict) else BadRecordError(f"it is {kind_of(value)}, and {ONE_OBJECT}"),
+            )
         if self._peek():
             raise BadFileError(self._line, f"more follows the array. Give one array, or lines: each {ONE_OBJECT}")
 

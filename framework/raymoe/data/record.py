@@ -22,7 +22,7 @@ class BadFileError(Exception):
     """The line or row, and a cause that leaves the rest of the file unreadable."""
 
 
-Found = tuple[int, Record | BadRecordError]  # with the number of its line or row
+Found = tuple[int | str, Record | BadRecordError]  # with the number of its line or row, or its place in words
 
 
 class Columns(NamedTuple):

@@ -48,18 +48,19 @@ def read_records(
     """`convert` may raise BadRecordError."""
     kind, before = format_of(extent.file), functools.cache(extent.lines_before)
 
-    def report(number: int, cause: object) -> str:
-        place = f"row {number}" if kind in TABLES else f"line {before() + number}"
+    def report(place: int | str, cause: object) -> str:
+        if isinstance(place, int):
+            place = f"row {place}" if kind in TABLES else f"line {before() + place}"
         return f"{extent.key}: {extent.file}, {place}: {cause}."
 
     try:
-        for number, found in READERS[kind](extent, wanted, counter, bad.limit > 0):
+        for place, found in READERS[kind](extent, wanted, counter, bad.limit > 0):
             try:
                 if isinstance(found, BadRecordError):
                     raise found
                 yield convert(found)
             except BadRecordError as error:
-                bad.add(report(number, error))
+                bad.add(report(place, error))
     except BadFileError as error:
         raise ConfigError(report(*error.args)) from None
 
