@@ -39,6 +39,13 @@ def traced_peak(function, *arguments):
         tracemalloc.stop()
 
 
+def test_a_json_array_is_never_held_whole(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("raymoe.data.json_records.CHUNK", 8192)
+    monkeypatch.setattr(tokenizing, "BATCH", 8192)
+    (tmp_path / "a.json").write_bytes(b"[%s]" % b",".join([b'{"text": "%s"}' % (b"ship " * 400)] * 2000))
+    assert traced_peak(prepare_corpus, DataConfig(path=str(tmp_path / "a.json")), cache) < MB
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "unit"), [("a.txt", b"the ship "), ("a.jsonl", b'{"text": "%s"}\n' % (b"ship " * 50))]
