@@ -68,6 +68,7 @@ class SweepFolder:
                 except ConfigError:
                     continue
                 step = saved.reached
+                config = Config.from_stored(with_absolute_paths(config.flat()))
                 check_finished(saved, step, resolve_auto(config, saved, step))
 
     def claim(self, overrides: dict[str, str], config: Config | None) -> Trial:

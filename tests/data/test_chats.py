@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import transformers
 
-from raymoe.config import ConfigError
-from raymoe.data import Sampler
+from raymoe.config import ConfigError, DataConfig
+from raymoe.data import Sampler, prepare_corpus
 from raymoe.data.chat_template import ChatTemplate
 from raymoe.data.conversations import Conversation
 from raymoe.data.tokenizer import load_tokenizer
 from tests.data import chats, samples
 from tests.data.chats import END, EOS, talk
+from tests.data.test_records import in_extents_of
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": "é"}}}
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
@@ -138,6 +139,15 @@ def test_records_with_tools_take_the_template_for_tools(read, theirs, tmp_path):
     found = read(samples.jsonl(records), tokenizer=chats.save_tokenizer(tmp_path, named))
     both = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert [ids for ids, _ in found] == [ids_of(both, talk("a", "b"), None, tools=tools) for tools in ([TOOL], None)]
+
+
+def test_shares_of_a_file_give_the_cache_of_the_whole(corpus_of, folder, tmp_path):
+    keys = {"tokenizer": folder, "chat_template": chats.REWRITING["moves the system prompt"], "max_bad_records": 1}
+    whole = corpus_of(chats.jsonl(chats.conversations(9)) + b"[]\n" + chats.jsonl([MESSAGES]), "a.jsonl", **keys)
+    config = DataConfig(path=str(tmp_path / "a.jsonl"), **keys)
+    in_shares = prepare_corpus(config, tmp_path / "shares", tokenize=in_extents_of(200))
+    assert samples.cached(in_shares) == samples.cached(whole)
+    assert "line 10:" in (in_shares.root / in_shares.parts[0].folder / "skipped.txt").read_text()
 
 
 def test_a_turn_of_weight_0_is_seen_and_not_learned(read, theirs):

@@ -14,9 +14,12 @@ import transformers
 
 from raymoe.config import ConfigError
 from raymoe.inference import generate, load_model
+from raymoe.run.lock import locked
 from raymoe.run.saved import read_run
+from raymoe.storage import StoragePath
 from raymoe.train import train
 from raymoe_launch.compose import compose
+from raymoe_launch.sweep_folder import SweepFolder
 from tests.data import chats, samples
 from tests.data.chats import END, talk
 from tests.hf.published import publish
@@ -203,6 +206,26 @@ def test_epochs_and_tokens_give_the_steps_in_a_run_its_resume_and_its_fork(here)
     assert run(*fork, f"train.tokens={8 * 16 + 1}")["step"] == 8
     with pytest.raises(ConfigError, match=r"train\.epochs=1 means train\.steps=13, but that is 400"):
         train(compose([*TINY, *TEXT]).with_keys({"train.steps": 400, "train.epochs": 1}))
+
+
+def test_a_sweep_finds_its_finished_trial_as_it_was_and_gives_a_new_one_the_same_day(here):
+    (here / "dated.jinja").write_text(chats.DATED)
+    keys = (*CHATS, "data.chat_template=dated.jinja", "data.validation_sets.a=held.txt", "train.epochs=0.1")
+
+    def config_of(overrides):
+        return compose([*TINY, *keys, f"seed={overrides['seed']}"])
+
+    with locked(StoragePath(here / "sweep")) as lock:
+        first = SweepFolder(lock, {})
+        trial = first.claim({"seed": "0"}, None)
+        trial.step = run(*keys, f"run.dir=sweep/{trial.folder}", "data.chat_date=2001-02-03")["step"]
+        first.save()
+        again = SweepFolder(lock, {})
+        again.check_finished(lambda overrides: True, config_of)
+        again.mark_differences(config_of)
+        assert [each.overrides for each in again.ranked()] == [{"seed": "0"}]
+        config = config_of({"seed": "1"})
+        assert again.for_trial(again.claim({"seed": "1"}, config), config).data.chat_date == "2001-02-03"
 
 
 def test_a_presets_length_gives_way(here, capsys):
