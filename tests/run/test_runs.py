@@ -143,7 +143,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_over(text, finished, copi
     assert curve(copied) == curve(finished)
 
 
-@pytest.mark.parametrize(("room", "message"), [(100_000, "Could not save step 12"), (5000, r"write .*metrics\.jsonl")])
+@pytest.mark.parametrize(("room", "message"), [(100_000, "Could not save step 12"), (8000, r"write .*metrics\.jsonl")])
 def test_a_full_disk_names_itself_and_spares_the_last_checkpoint(text, copied, room, message):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
