@@ -79,5 +79,5 @@ def _launch(name: str, keys: Keys, scratch: Path) -> tuple[list[float], float]:
             lines = [(time.perf_counter() - start, line) for line in process.stdout or ()]
         if process.returncode:
             raise RuntimeError(f"{name} failed:\n{''.join(line for _, line in lines)}")
-        loss = History(Path(folder)).records()[-1]["loss"]
+        loss = History(Path(folder)).last()["loss"]
     return [seconds for seconds, line in lines if re.match(r"step +\d", line)], loss

@@ -71,6 +71,7 @@ def s3_server(folder):
             "s3.config": folder / "users.json",
             "s3.localSocket": f"{sockets}/s3",
             "s3.port.iceberg": 0,
+            "s3.domainName": "localhost",  # for addresses such as runs.localhost, which curl takes for loopback
         }
         command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
         # One volume is enough, where it would make seven.

@@ -99,10 +99,11 @@ def test_a_lock_removes_only_the_empty_folders_that_it_made(tmp_path):
 
 
 @pytest.mark.parametrize("key", ["run.dir", "data.cache", "run.fork_from"])
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
 @pytest.mark.parametrize(
-    "url", ["s3://me:hunter2@runs/a", "s3://me:a/hunter2@runs", "s3://runs/a?k=hunter2", "gs://hunter2", "s3:/hunter2"]
+    "url", ["://me:hunter2@runs/a", "://me:a/hunter2@runs", "://runs/a?k=hunter2", "x://hunter2", ":/hunter2"]
 )
-def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(key, url):
+def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(key, scheme, url):
     with pytest.raises(ConfigError, match=f"{key} must be a path, or a URL of the form") as refusal:
-        small({key: url})
+        small({key: scheme + url})
     assert "hunter2" not in str(refusal.value)

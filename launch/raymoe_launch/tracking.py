@@ -3,6 +3,7 @@
 import configparser
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import queue
@@ -19,6 +20,8 @@ import psutil
 
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run.folder import Run
+from raymoe.run.store import CheckpointStore
+from raymoe.storage import StoragePath
 from raymoe.train.events import Event, Logged, Notice, Report, Started
 
 CONNECT_TIMEOUT_S = 15
@@ -26,6 +29,9 @@ UPLOAD_TIMEOUT_S = 30
 SERVICE_EXIT_S = 3
 RETRY_AFTER_S = 600  # so that a dead server does not cost each trial of a sweep its own timeout
 ID_FILE = "wandb.json"  # only in a run whose first W&B run was superseded
+FILE_STEPS = 1000  # logged steps in one offline file. A resume writes only those since the last full one again
+FULL_FILE = "raymoe.json"  # in the folder of a full one: its last step, with the results
+SAVES_BACK = 3  # how far back a repeated step can be compared with the server's. Earlier ones count as different
 RESULTS = ("loss", "val_loss", "lr")
 SAME = 1e-3  # a step that is repeated on a GPU or on another layout rounds differently, by less than a chart shows
 # Where a run goes, and what goes with it. They mean the same on another machine.
@@ -50,7 +56,7 @@ class Tracker:
         self._thread = threading.Thread(target=self._copy_or_warn, daemon=True)
         self._wandb_run: Any = None
         self._services: list[psutil.Process] = []
-        self._next_step = self._exit_code = 0
+        self._next_step = self._exit_code = self._in_file = 0
 
     def __enter__(self) -> Self:
         if self._enabled:
@@ -60,7 +66,7 @@ class Tracker:
                 self._enabled = False
                 self._warn(error)
         if self._enabled and self._run.finished:
-            self._start_from(max((record["step"] for record in self._run.records()), default=0))
+            self._start_from(self._run.history.last().get("step", 0))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -87,7 +93,9 @@ class Tracker:
         with contextlib.suppress(FileNotFoundError):
             self._id = read_stored(self._run.dir / ID_FILE, "wandb")["id"]
         if not self._offline:  # before the workers forget the steps after the checkpoint
-            self._shown = {record["step"]: _results(record) for record in self._run.records()}
+            saves = CheckpointStore(self._run.dir).steps()[SAVES_BACK - 1 :]
+            recent = self._run.history.records(after=saves[0] if saves else 0)
+            self._shown = {record["step"]: _results(record) for record in recent}
 
     def _warn(self, error: Exception) -> None:
         self._report(Notice(f"W&B failed ({_summary(error)}). Training goes on, and metrics.jsonl has every step."))
@@ -120,7 +128,7 @@ class Tracker:
                 elif event is not None:
                     self._keep_true(event.record)
                     self._send([event.record])
-            self._send(self._run.records())  # a worker that died may have written more than it reported
+            self._catch_up()  # a worker that died may have written more than it reported
         finally:
             if self._wandb_run is not None:
                 self._wandb_run.finish(self._exit_code)
@@ -137,24 +145,46 @@ class Tracker:
                     wandb.teardown()
         self._wandb_run = None
         self._go_back_to(self._next_step - 1)
-        self._send(self._run.records())
+        self._catch_up()
         return True
 
     def _go_back_to(self, step: int) -> None:
-        """W&B takes no step back. A file is written anew, and for a server see `_keep_true`."""
+        """W&B takes no step back. The last file is written anew, and for a server see `_keep_true`."""
         replaced: list[Path] = []
         if self._wandb_run is not None and self._offline and self._next_step > step + 1:
             outdated, self._wandb_run = self._wandb_run, None
             outdated.finish()
         if self._wandb_run is None:
             replaced = list((self._run.scratch / "wandb").glob(f"offline-run-*-{self._run.id}*"))
+            full, written = self._full_files(replaced, step)
             with self._connecting:
-                self._wandb_run, self._services = self._connect(), _services()
+                self._wandb_run, self._services = self._connect(continues=bool(full)), _services()
             # The server may hold steps from before a crash. `step` of a resumed run is 0, and does not tell.
             self._next_step = self._wandb_run.summary.get("step", -1) + 1
-        self._send(record for record in self._run.records() if record["step"] <= step)
+            if self._offline and full:
+                replaced, self._next_step = [each for each in replaced if each not in full], written + 1
+        for folder in replaced:  # or a crash would leave two full files with the same steps
+            (folder / FULL_FILE).unlink(missing_ok=True)
+        self._catch_up(step)
         for folder in replaced:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _full_files(self, folders: list[Path], step: int) -> tuple[list[Path], int]:
+        """The offline ones that end by `step` and still tell the truth, and the last step in them."""
+        ends = {}
+        for folder in folders:
+            with contextlib.suppress(OSError, ValueError):
+                if (end := read_stored(StoragePath(folder) / FULL_FILE, "wandb"))["step"] <= step:
+                    ends[folder] = end
+        last = max(ends.values(), key=lambda end: end["step"], default=None)
+        if last and _results(last) == _results(next(self._run.history.records(after=last["step"] - 1), {})):
+            return list(ends), last["step"]
+        return [], 0
+
+    def _catch_up(self, until: float = math.inf) -> None:
+        if self._next_step <= until:
+            records = self._run.history.records(after=max(self._next_step - 1, 0))
+            self._send(itertools.takewhile(lambda record: record["step"] <= until, records))
 
     def _keep_true(self, record: dict[str, Any]) -> None:
         """A server keeps the first values of a repeated step. If they are not this run's, a new W&B run takes over."""
@@ -175,19 +205,32 @@ class Tracker:
     def _send(self, records: Iterable[dict[str, Any]]) -> None:
         for record in records:
             if record["step"] >= self._next_step:
-                finite = {name: value for name, value in record.items() if value is not None}
-                self._wandb_run.log(finite, record["step"], commit=True)
-                self._next_step = record["step"] + 1
+                self._wandb_run.log(_for_wandb(record), record["step"], commit=True)
+                self._next_step, self._in_file = record["step"] + 1, self._in_file + 1
                 if not self._offline:
-                    self._shown[record["step"]] = _results(record)
+                    self._remember(record)
+                elif self._in_file >= FILE_STEPS:
+                    self._begin_next_file(record)
 
-    def _connect(self) -> Any:
+    def _remember(self, record: dict[str, Any]) -> None:
+        self._shown[record["step"]] = _results(record)
+        while (oldest := next(iter(self._shown))) < record["step"] - SAVES_BACK * self._run.config.checkpoint.every:
+            del self._shown[oldest]
+
+    def _begin_next_file(self, last: dict[str, Any]) -> None:
+        folder = StoragePath(self._wandb_run.settings.sync_dir)
+        self._wandb_run.finish()
+        write_stored(folder / FULL_FILE, "wandb", {name: last.get(name) for name in ("step", *RESULTS)})
+        with self._connecting:
+            self._wandb_run = self._open("offline", continues=True)
+
+    def _connect(self, continues: bool) -> Any:
         if not self._offline and (wandb_run := self._try_online()) is not None:
             self._report(Notice(f"W&B: {wandb_run.url}"))
             return wandb_run
         self._offline = True
-        wandb_run = self._open("offline")
-        self._report(Notice(f"W&B is offline. To upload later: wandb sync {shlex.quote(wandb_run.settings.sync_dir)}"))
+        wandb_run, folder = self._open("offline", continues), str(self._run.scratch / "wandb")
+        self._report(Notice(f"W&B is offline. To upload later: wandb sync {shlex.quote(folder)}"))
         return wandb_run
 
     def _try_online(self) -> Any:
@@ -196,22 +239,22 @@ class Tracker:
         server = self._settings.get("base_url", wandb.setup().settings.base_url)
         if server not in self._failed or time.monotonic() > self._failed[server][0] + RETRY_AFTER_S:
             try:
-                return self._open("online") if has_key(server) else None
+                return self._open("online", continues=True) if has_key(server) else None
             except Exception as error:
                 self._failed[server] = (time.monotonic(), _summary(error))
                 abandon(self._id)
         self._report(Notice(f"W&B cannot be used online ({self._failed[server][1]})."))
         return None
 
-    def _open(self, mode: Literal["online", "offline"]) -> Any:
+    def _open(self, mode: Literal["online", "offline"], continues: bool) -> Any:
         import wandb
 
-        config = self._run.config
+        config, self._in_file = self._run.config, 0
         own = {name: value for name, value in self._settings.items() if name in ("base_url", "entity")}
         return wandb.init(
             mode=mode,
             id=self._id,
-            resume="allow" if mode == "online" else None,
+            resume="allow" if continues else None,
             reinit="create_new",
             dir=self._run.scratch,
             project=config.wandb.project,
@@ -228,6 +271,17 @@ class Tracker:
                 **own,
             ),
         )
+
+
+def _for_wandb(record: dict[str, Any]) -> dict[str, Any]:
+    """A layer's list of loads becomes a histogram."""
+    import wandb
+
+    return {
+        name: wandb.Histogram(value, num_bins=32) if isinstance(value, list) else value
+        for name, value in record.items()
+        if value is not None
+    }
 
 
 def _results(record: dict[str, Any]) -> tuple[float, ...]:

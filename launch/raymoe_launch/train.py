@@ -139,7 +139,7 @@ class Terminal(RunView):
         self._screen.stop()
         folder = self._run.dir
         if error is None:
-            last = self.last if self.last.get("step") == self._steps else next(reversed(self._run.records()), {})
+            last = self.last if self.last.get("step") == self._steps else self._run.history.last()
             done = "This run is already finished" if self._run.finished else "Finished"
             self._say(f"{done}: step {last.get('step')}  {_losses(last)}", style="bold")
             if last.get("step", self._steps) < self._steps:

@@ -4,7 +4,6 @@ import random
 import re
 import shutil
 import struct
-import tracemalloc
 import zlib
 from html.parser import HTMLParser
 
@@ -14,6 +13,8 @@ import torch
 
 from raymoe.inference import load_model
 from raymoe.inference.preferences import count_requests, favourites
+from raymoe.run import history
+from raymoe.run.history import History, HistoryWriter
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
 from raymoe.storage import StoragePath
@@ -23,6 +24,7 @@ from raymoe_launch.report.metrics import CURVES, SAMPLES, Curve, read_metrics
 from raymoe_launch.report.pages import run_page
 from raymoe_launch.sweep_folder import SweepFolder
 from tests.inference.trained import launch, train_run, write_tokenizer
+from tests.run.test_history import counted_reads
 from tests.runs import outcome
 
 HOSTILE = "\"'><script>alert(1)</script><u>&amp;"
@@ -102,14 +104,42 @@ def test_a_runs_page_has_every_part(run, capsys):
     assert page.texts("kbd") and set(page.texts("kbd")) <= set("thekingrdsoasailp␣↵")
 
 
-def test_the_metrics_have_the_curves_of_whole_records_and_skips_a_cut_line(finished):
-    saved = read_run(str(finished))
-    lines, records = list(saved.lines()), saved.records()
-    for cut in range(0, len(lines[-1]) - 2, 7):
-        metrics = read_metrics([*lines, b"\n", lines[-1][:cut]])
-        assert metrics.samples == records
+def test_the_metrics_have_the_curves_of_whole_records_and_skip_a_cut_line(run):
+    content, records = (run / "metrics.jsonl").read_bytes(), read_run(str(run)).records()
+    last = content.splitlines()[-1]
+    for cut in range(0, len(last) - 1, 7):
+        (run / "metrics.jsonl").write_bytes(content + b"\n" + last[:cut])
+        metrics = read_metrics(History(run))
+        assert [sample["step"] for sample in metrics.samples] == [record["step"] for record in records]
         for name in CURVES:
             assert list(zip(*metrics.curves[name], strict=True)) == [(r["step"], r[name]) for r in records if name in r]
+
+
+def test_above_2048_experts_the_loads_are_lists_and_the_page_draws_them(text, tmp_path, capsys):
+    keys = {"model.moe.experts": 1025, "model.moe.hidden": 2, "train.steps": 1, "eval.sequences": 1}
+    compact = train_run(tmp_path / "a", text, keys)
+    named = train_run(tmp_path / "b", text, keys, {"model.layers": 1})  # whose first layer has the same weights
+    assert not [name for name in compact if "/expert" in name] and "layer0/load" not in named
+    percents = [102_500 * named[f"layer0/load/expert{expert}"] for expert in range(1025)]
+    assert sum(compact["layer0/load"]) == pytest.approx(sum(percents), rel=0.01)
+    for layer in (0, 1):
+        loads = compact[f"layer{layer}/load"]
+        assert (max(loads), loads.count(0)) == (
+            round(100 * compact[f"layer{layer}/max_load"]),
+            compact[f"layer{layer}/dead_experts"],
+        )
+    page = report(capsys, tmp_path / "a", "tokens=0")
+    assert (
+        page.figures["Dead experts"] == f"{compact['layer0/dead_experts'] + compact['layer1/dead_experts']:,} of 2,050"
+    )
+    assert [len(picture) for picture in page.pictures()] == [1025] * 2
+
+
+def test_a_run_whose_loads_became_lists_midway_has_one_map(run, capsys):
+    shares, percents = layer_keys(0, [0.5, 0.5, 0, 0]), {"layer0/drop_rate": 0, "layer0/load": [200, 200, 0, 0]}
+    write_metrics(run, ({"step": step} | (shares if step < 60 else percents) for step in range(1, 121)))
+    (picture,) = report(capsys, run, "tokens=0").pictures()
+    assert (picture.T == [18, 18, SHADES, SHADES]).all()
 
 
 def test_loads_drops_and_dead_experts_are_those_of_the_metrics(run, capsys):
@@ -215,18 +245,19 @@ def test_any_values_are_drawn_within_the_plot_and_a_lone_spike_shows():
 
 
 @pytest.mark.slow
-def test_a_long_run_of_a_large_model_takes_little_memory_and_gives_a_small_page(finished):
-    rng = np.random.default_rng(0)
-    keys = {name: value for layer in range(16) for name, value in layer_keys(layer, rng.dirichlet([2] * 64)).items()}
-    layers, count = json.dumps(keys)[1:-1].encode(), 10_000
-    tracemalloc.start()
-    metrics = read_metrics(
-        b'{"step": %d, "loss": 2.5, %s, "val_loss": 3}\n' % (step, layers) for step in range(1, count + 1)
-    )
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < count * len(layers) / 4 and len(metrics.samples) <= SAMPLES
-    assert metrics.step == count == len(metrics.curves["val_loss"].steps)
+def test_a_long_run_of_a_large_model_is_hardly_read_and_gives_a_small_page(finished, tmp_path, monkeypatch):
+    rng, count = np.random.default_rng(0), 6000
+    layers = {f"layer{layer}/load": rng.integers(0, 200, 256).tolist() for layer in range(16)}
+    monkeypatch.setattr(history, "INDEX_FROM", 2**20)
+    writer = HistoryWriter(RunLock(StoragePath(tmp_path)))
+    for step in range(1, count + 1):
+        writer.append({"step": step, "loss": step / 2} | layers | {"val_loss": 3})
+    with counted_reads() as reads:
+        metrics = read_metrics(History(tmp_path))
+    assert sum(reads) < (tmp_path / "metrics.jsonl").stat().st_size / 5 and len(metrics.samples) == SAMPLES
+    assert metrics.step == count and metrics.curves["loss"].values.tolist() == [
+        step / 2 for step in range(1, count + 1)
+    ]
     page = Page("".join(run_page("", read_run(str(finished)), metrics, "")))
     assert len(list(page.pictures())) == 16 and len(page.source) < 300_000
 

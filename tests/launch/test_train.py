@@ -91,8 +91,8 @@ def test_metrics_and_one_wandb_run_hold_each_step_once(story):
     )
     assert {"layer1/load/expert3", "layer1/drop_rate", "layer1/pad_share", "layer1/router_entropy"} <= set(history[0])
     assert wandb["run"][0]["config"]["update"]["parallel"]["expert"] == 2
-    ids = {re.search(r"offline-run-\w+-(\w+)", each.output)[1] for each in (story.killed, story.finished)}
-    assert ids == {wandb["run"][0]["run_id"]}
+    assert wandb["run"][0]["run_id"] == json.loads((story.run_dir / "run.json").read_text())["id"]
+    assert f"wandb sync '{story.run_dir}/wandb'" in story.finished.output
 
 
 def test_piped_output_is_plain_lines_of_ours_that_end_with_the_results(story):

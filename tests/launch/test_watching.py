@@ -279,3 +279,31 @@ def test_a_run_goes_to_the_server_and_entity_of_the_users_settings_and_never_sho
     assert [server.losses(name) for name in server.runs] == [list(enumerate(curve, 1)) for curve in curves]
     assert [each["tags"] for each in server.runs.values()] == [["superseded"], ["superseded"], []]
     assert {each["entity"] for each in server.runs.values()} == {"us"}
+
+
+@pytest.mark.slow
+def test_a_long_offline_run_keeps_its_full_files_at_a_resume_and_syncs_as_one(run, server, monkeypatch):
+    monkeypatch.setattr(tracking, "FILE_STEPS", 3)
+    run.config.wandb.mode, records = "offline", []
+
+    def resume(step, until):
+        records[step:] = [{"step": at + 1, "loss": until / (at + 1)} for at in range(step, until)]
+        (run.dir / "metrics.jsonl").write_bytes("".join(json.dumps(each) + "\n" for each in records).encode())
+        with tracking.Tracker(run, print) as tracker:
+            for event in [dataclasses.replace(STARTED, step=step), *map(Logged, records[step:])]:
+                tracker.log(event)
+        return {file: file.stat().st_mtime_ns for file in run.scratch.glob("wandb/offline-*/*.wandb")}
+
+    before, after = resume(0, 7), resume(5, 8)
+    assert (len(before), len(after), len(before.items() & after.items())) == (3, 3, 1)
+    synced = CliRunner().invoke(cli, ["sync", "--yes", str(run.scratch / "wandb")])
+    assert synced.exit_code == 0, synced.output
+    assert server.losses(run.id) == [(record["step"], record["loss"]) for record in records]
+
+
+def test_a_layers_list_of_loads_is_a_histogram(run):
+    track(run, {"step": 1, "layer0/load": [0, 100, 100, 200]})
+    (entry,) = read_wandb(run.scratch)["history"]
+    histogram = {name.removeprefix("layer0/load."): value for name, value in entry["item"].items()}
+    assert (histogram["_type"], histogram["bins"][::32]) == ("histogram", [0, 200])
+    assert [count for count in histogram["values"] if count] == [1, 2, 1]

@@ -24,8 +24,8 @@ class WandbServer(ThreadingHTTPServer):
     def answer(self, path, body):
         if path.endswith("/file_stream"):
             for name in ("history.jsonl", "summary.json"):
-                lines = body.get("files", {}).get(f"wandb-{name}", {}).get("content", [])
-                self.runs[path.split("/")[-2]][name.partition(".")[0]] += lines
+                if chunk := body.get("files", {}).get(f"wandb-{name}"):
+                    self.runs[path.split("/")[-2]][name.partition(".")[0]][chunk["offset"] :] = chunk["content"]
             return {}
         query, given = body.get("query", ""), body.get("variables") or {}
         if "upsertBucket" in query:

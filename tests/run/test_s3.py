@@ -1,5 +1,8 @@
 """Runs, tokens and forks in a real S3 server."""
 
+import contextlib
+import hashlib
+import hmac
 import json
 import os
 import re
@@ -15,6 +18,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from raymoe import storage
 from raymoe.config import ConfigError, TrainingError
 from raymoe.run import lock
 from raymoe.run.folder import open_run
@@ -175,28 +179,119 @@ def test_a_dead_endpoint_is_a_clear_error(s3, text, monkeypatch):
         run(text, s3.url())
 
 
-def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local):
-    store, url = urlsplit(s3.environment["AWS_ENDPOINT_URL"]), s3.url()
+def without_token(request, secret):
+    """Signed again, for a store that has given out no session token."""
+    head, _, body = request.partition(b"\r\n\r\n")
+    first, *lines = re.sub(r";x-amz-security-token|\r\nx-amz-security-token:[^\r]*", "", head.decode()).split("\r\n")
+    headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    scope, names, old = re.search(r"=\w+/(.*), SignedHeaders=(.*), Signature=(.*)", headers["authorization"]).groups()
+    method, target, _ = first.split()
+    path, _, query = target.partition("?")
+    query = "&".join(sorted(each + "=" * ("=" not in each) for each in query.split("&") if each))
+    signed = "".join(f"{name}:{headers[name]}\n" for name in names.split(";"))
+    digest = hashlib.sha256("\n".join([method, path, query, signed, names, headers["x-amz-content-sha256"]]).encode())
+    key = f"AWS4{secret}".encode()
+    for text in (*scope.split("/"), f"AWS4-HMAC-SHA256\n{headers['x-amz-date']}\n{scope}\n{digest.hexdigest()}"):
+        key = hmac.digest(key, text.encode(), "sha256")
+    return "\r\n".join([first, *lines, "", ""]).replace(old, key.hex()).encode() + body
 
-    class NoDeleting(socketserver.BaseRequestHandler):
+
+@contextlib.contextmanager
+def refusing(s3, refusal):
+    """The port of a proxy for the store, which answers with the error that `refusal(request)` names, if any."""
+    store = urlsplit(s3.environment["AWS_ENDPOINT_URL"])
+
+    class Proxy(socketserver.BaseRequestHandler):
         def handle(self):
             client = self.request
             with socket.create_connection((store.hostname, store.port)) as server:
                 while content := (sender := select.select([client, server], [], [])[0][0]).recv(2**16):
-                    if re.match(rb"DELETE |POST \S*\?delete", content):
-                        return client.sendall(
-                            b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-                        )
+                    if re.match(rb"[A-Z]+ /\S* HTTP", content) and (code := refusal(content)):
+                        body = b"" if content.startswith(b"HEAD") else b"<Error><Code>%s</Code></Error>" % code
+                        head = b"HTTP/1.1 400 Bad Request\r\nContent-Length: %d\r\nConnection: close\r\n\r\n"
+                        return client.sendall(head % len(body) + body)
+                    if sender is client and b"x-amz-security-token:" in content:
+                        content = without_token(content, s3.environment["AWS_SECRET_ACCESS_KEY"])
                     (server if sender is client else client).sendall(content)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), NoDeleting) as proxy:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy:
         proxy.daemon_threads = True
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
         try:
-            with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{proxy.server_address[1]}"):
-                events = run(text, url, {"checkpoint.keep": 1})
+            yield proxy.server_address[1]
         finally:
             proxy.shutdown()
+
+
+def test_a_file_too_large_for_one_object_is_stored_in_parts(s3, text, local, monkeypatch):
+    monkeypatch.setattr(storage, "LARGEST_OBJECT", 20_000)
+    folder = StoragePath(s3.url())
+    for size in (50_000, 40_000, 20_000, 19_999):
+        (file := folder / f"file-{size}").write_bytes(content := os.urandom(size))
+        assert (file.size(), file.read_bytes(), folder.children()) == (size, content, [file])
+        assert file.part_starts() == list(range(0, size + 1, 20_000))
+        file.remove()
+        assert folder.children() == []
+    with pytest.raises(Crash):
+        run(text, folder, {"checkpoint.background": False}, crash_at=9)
+    assert len((folder / "checkpoints/step-00000008/__0_0.distcp").part_starts()) > 2
+    assert started_at(run(text, folder)) == 8 and curve(folder) == curve(local)
+
+
+@pytest.mark.parametrize("where", ["variable", "profile"])
+def test_a_store_that_takes_only_virtual_hosted_addresses(s3, tmp_path, monkeypatch, where):
+    folder = StoragePath(s3.url())
+    with refusing(s3, lambda request: b"runs.localhost" not in request and b"PathStyleRequestNotAllowed") as port:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://localhost:{port}")
+        with pytest.raises(ConfigError, match="AWS_S3_ADDRESSING_STYLE=virtual"):
+            folder.check_reachable("run.dir")
+        if where == "variable":
+            monkeypatch.setenv("AWS_S3_ADDRESSING_STYLE", "virtual")
+        else:
+            monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+            (tmp_path / "config").write_text("[default]\ns3 =\n    addressing_style = virtual\n")
+        folder.check_reachable("run.dir")
+        (folder / "file").write_bytes(b"there")
+        assert [each.read_bytes() for each in folder.children()] == [b"there"]
+        monkeypatch.setenv("AWS_S3_ADDRESSING_STYLE", "virtaul")
+        with pytest.raises(ConfigError, match="Use path or virtual"):
+            folder.exists()
+
+
+def test_a_run_outlasts_keys_in_the_environment_and_then_in_a_file(s3, text, local, tmp_path, monkeypatch, capfd):
+    folder, expired, events = StoragePath(s3.url()), set(), []
+    keys = [f"{name.lower()} = {s3.environment[name]}" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")]
+
+    def renew(token):
+        (tmp_path / "new").write_text("\n".join(["[default]", *keys, f"aws_session_token = {token}", ""]))
+        (tmp_path / "new").replace(tmp_path / "credentials")
+
+    def expire(event):
+        events.append(event)
+        if isinstance(event, Logged) and event.record["step"] == 3:
+            expired.add(b"first-token")
+        elif isinstance(event, Logged) and event.record["step"] == 7:
+            renew("third-token")
+            expired.add(b"second-token")
+
+    renew("second-token")
+    with refusing(s3, lambda request: any(each in request for each in expired) and b"ExpiredToken") as port:
+        settings = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"), "AWS_SESSION_TOKEN": "first-token"}
+        with mock.patch.dict(os.environ, settings, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{port}"):
+            train(
+                small(read_run(local).config.flat(), {"run.dir": str(folder), "checkpoint.background": False}), expire
+            )
+    assert curve(folder) == curve(local) and "AWS_SESSION_TOKEN cannot be renewed" in notices(events)
+    assert capfd.readouterr().err.count("AWS_SESSION_TOKEN has expired") == 1
+
+
+def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local):
+    url = s3.url()
+    with (
+        refusing(s3, lambda request: re.match(rb"DELETE |POST \S*\?delete", request) and b"AccessDenied") as port,
+        mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{port}"),
+    ):
+        events = run(text, url, {"checkpoint.keep": 1})
     assert f"Could not remove {url}/checkpoints/step-00000004, so it stays" in notices(events)
     assert curve(url) == curve(local) and saved_steps(url) == [4, 5, 8, 10]
 

@@ -9,14 +9,14 @@ from raymoe.config.keys import Role, Section, auto_key, key
 
 
 def check_location(name: str, value: str | None) -> None:
-    """Refuses a URL that is not a plain `s3://` one. It may hold a secret, so the message never repeats it."""
-    if value is None or not ("://" in value or value.lower().startswith("s3:")):
+    """Refuses a URL that is not a plain `s3://` or `gs://` one. It may hold a secret, so it is never repeated."""
+    if value is None or not ("://" in value or value.lower().startswith(("s3:", "gs:"))):
         return
-    plain = re.fullmatch(r"s3://[\w.-]+(/[^?#\n]*)?", value, re.ASCII | re.IGNORECASE)
+    plain = re.fullmatch(r"(s3|gs)://[\w.-]+(/[^?#\n]*)?", value, re.ASCII | re.IGNORECASE)
     if not plain or {".", ".."} & set(value.split("/")):
         raise ConfigError(
-            f"{name} must be a path, or a URL of the form s3://BUCKET/FOLDER, with no keys, port or query in it."
-            " Give those by AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+            f"{name} must be a path, or a URL of the form s3://BUCKET/FOLDER or gs://BUCKET/FOLDER, with no keys, port"
+            " or query in it. Give those by AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
         )
 
 
@@ -26,8 +26,8 @@ class RunConfig(Section):
 
     dir: str | None = key(
         None,
-        "The run's folder or `s3://` URL. `null` is a folder in `runs/` named by a hash of the keys that decide the"
-        " result.",
+        "The run's folder, or an `s3://` or `gs://` URL. `null` is a folder in `runs/` named by a hash of the keys that"
+        " decide the result.",
     )
     fork_from: str | None = key(
         None,

@@ -46,9 +46,10 @@ from raymoe.run.keys import (
     with_absolute_paths,
 )
 from raymoe.run.lock import RunLock, locked
-from raymoe.run.saved import CARRIED, RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_run, keep_source
+from raymoe.run.saved import CARRIED, RECORD, SOURCE, SWEEP, TOKENIZER, SavedRun, find_run, keep_source, read_run
 from raymoe.run.store import CheckpointStore
 from raymoe.storage import StoragePath, node_scratch, reason
+from raymoe.storage.buckets import has_keys_that_expire
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +70,9 @@ class Run:
     def dir(self) -> StoragePath:
         return self.lock.folder
 
-    def records(self) -> list[dict[str, Any]]:
-        return History(self.dir).records()
+    @property
+    def history(self) -> History:
+        return History(self.dir)
 
 
 @contextmanager
@@ -89,6 +91,8 @@ def open_run(config: Config, tokenize: Tokenize | None = None) -> Iterator[Run]:
         except OSError as error:
             raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
         yield run
+        if run.history.is_in_parts() and read_run(folder).finished:
+            run.history.join(lock.check)
 
 
 class Preview(NamedTuple):
@@ -162,6 +166,8 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     resumed = saved if saved and saved.has_begun else None  # one that has neither logged nor saved a step is new
     config = as_begun(config, resumed) if resumed else config
     infos, notices = store.infos(), []
+    if has_keys_that_expire(folder.scheme):
+        notices.append("AWS_SESSION_TOKEN cannot be renewed. Once it expires, each node needs a profile or a role.")
     is_last = functools.partial(saved.is_over, config=config) if saved else lambda step: False
     # Workers check a checkpoint before they load it. None starts for a finished run, so its last one is checked here.
     usable = (each.step for each in reversed(infos) if not (is_last(each.step) and store.damage(each.step)))
@@ -250,7 +256,7 @@ def _check_may_start_again(resumed: SavedRun) -> str:
 
     One that finished or passed two saves had some. Unless it diverged and set them aside, they were removed on purpose.
     """
-    last, every = resumed.records()[-1]["step"], resumed.config.checkpoint.every
+    last, every = History(resumed.dir).last()["step"], resumed.config.checkpoint.every
     had_some = last > every and (last > 2 * every or last >= resumed.config.train.steps)
     if had_some and not CheckpointStore(resumed.dir).none_healthy.exists():
         raise ConfigError(

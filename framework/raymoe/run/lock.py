@@ -1,7 +1,7 @@
 """Keeps all writers but one out of a run's folder.
 
-A command takes the lock: `flock` on a disk, and in S3 a lease that it keeps renewing. Each group of workers that it
-starts then gets a higher fencing token, and checks before a write that no later one was given out.
+A command takes the lock: `flock` on a disk, and in a bucket a lease that it keeps renewing. Each group of workers
+that it starts then gets a higher fencing token, and checks before a write that no later one was given out.
 """
 
 import os
@@ -116,10 +116,11 @@ def _leased(folder: StoragePath) -> Iterator[RunLock]:
 
 def _wait_for_lease(folder: StoragePath) -> None:
     """Returns once the lease is free, or its holder is dead or silent."""
-    seen, deadline = _read_lease(folder), time.monotonic() + EXPIRE_S
+    seen, deadline = _read_lease(folder) or _read_lease(folder), time.monotonic() + EXPIRE_S
     while seen is not None and not _is_dead(seen) and time.monotonic() < deadline:
         time.sleep(RENEW_S / 10)
-        if (now := _read_lease(folder)) is not None and now != seen:
+        now = _read_lease(folder) or _read_lease(folder)  # in GCS, a read that meets a renewal finds no file
+        if now is not None and now != seen:
             raise _in_use(folder, f" (pid {now.get('pid')} on {now.get('host')})")
         seen = now
 

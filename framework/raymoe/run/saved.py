@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -64,11 +63,7 @@ class SavedRun:
         return bool(only_factors and config.model.pretrained and source and not source.record.get("base_changed"))
 
     def records(self) -> list[dict[str, Any]]:
-        return History(self.dir).records()
-
-    def lines(self) -> Iterator[bytes]:
-        """Of metrics.jsonl, streamed. The last may be cut."""
-        return History(self.dir).lines()
+        return list(History(self.dir).records())
 
     @property
     def finished(self) -> bool:

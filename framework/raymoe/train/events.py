@@ -20,7 +20,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Logged:
-    """One line of metrics.jsonl: a flat mapping of names to numbers, with None for a value that is not finite."""
+    """One line of metrics.jsonl: names with numbers, None for one that is not finite, or a layer's list of loads."""
 
     record: dict[str, Any]
 

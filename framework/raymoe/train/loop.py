@@ -16,7 +16,7 @@ from raymoe.hf.published import architecture_of
 from raymoe.ops import library
 from raymoe.run.checkpoint import Checkpoints, is_sane
 from raymoe.run.folder import Run, rewind_keys
-from raymoe.run.history import History, open_history
+from raymoe.run.history import HistoryWriter
 from raymoe.run.io_group import IOGroup
 from raymoe.run.lock import RunLock
 from raymoe.run.saved import read_run
@@ -45,7 +45,7 @@ def run_worker(
     """
     group = IOGroup(run.config.cluster.timeout_s, alive)
     report = report if group.rank == 0 else lambda event: None
-    history = open_history(run.lock) if group.rank == 0 else None
+    history = HistoryWriter(run.lock) if group.rank == 0 else None
     while (record := _attempt(run, device, group, history, report, stop)) is None:
         run = dataclasses.replace(run, changes=[], notices=[])  # they have been told
     group.close()  # not after an error: it could wait for a collective that will never end
@@ -53,7 +53,12 @@ def run_worker(
 
 
 def _attempt(
-    run: Run, device: torch.device, group: IOGroup, history: History | None, report: Report, stop: Callable[[], bool]
+    run: Run,
+    device: torch.device,
+    group: IOGroup,
+    history: HistoryWriter | None,
+    report: Report,
+    stop: Callable[[], bool],
 ) -> dict[str, Any] | None:
     """Returns None if the checkpoint that it loaded cannot train, and an earlier one is to be tried."""
     trainer = _trainer(run, device, group)
@@ -82,7 +87,7 @@ def _steps(
     run: Run,
     trainer: Trainer,
     checkpoints: Checkpoints,
-    history: History | None,
+    history: HistoryWriter | None,
     report: Report,
     stop: Callable[[], bool],
 ) -> dict[str, Any]:
@@ -185,8 +190,9 @@ def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
     return speed
 
 
-def _record(step: int, metrics: dict[str, float]) -> dict[str, Any]:
-    return {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+def _record(step: int, metrics: dict[str, Any]) -> dict[str, Any]:
+    lost = [name for name, value in metrics.items() if not isinstance(value, list) and not math.isfinite(value)]
+    return {"step": step} | metrics | dict.fromkeys(lost)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from raymoe.parallel.meter import Meter
 from raymoe.train.loss import Sums
 
 _OURS = r"step|loss|aux_loss|val_loss|objective|grad_norm|lr|tokens_per_s|step_s|mfu|(layer\d+|worker\d+|traffic)/.*"
+MOST_NAMED_EXPERTS = 2048  # in all layers. Beyond this, a key for each would take most of a record
 
 
 @dataclass
@@ -60,7 +61,7 @@ def user_metric(name: object, value: Any) -> float:
         raise ConfigError(f"A loss or a callback logs {name}, which must be one number.") from None
 
 
-def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str, float]:
+def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str, Any]:
     """The losses, and each MoE layer's routing, over the global batch. Every worker calls this."""
     loss, aux_loss, objective = mean_losses(result, layout)
     metrics = {"loss": loss, "aux_loss": aux_loss, "grad_norm": result.grad_norm, "lr": result.lr}
@@ -73,6 +74,9 @@ def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str
         rows[layer][:2] += counts.new_tensor([stats.tokens, stats.dropped])
         rows[layer][2] += stats.entropy
         rows[layer][3:] += stats.load
+    # The config counts the layers that this step dropped too, and only the layers know a model of the user's own.
+    experts = sum(layer.router.config.experts for layer in result.layers)
+    experts = experts if config.model.custom else config.model.moe_layers * config.model.moe.experts
     for at, row in zip(result.layers.values(), layout.sum(counts).cpu().split(sizes), strict=True):
         routed, dropped, entropy, *load = row.tolist()
         requests = max(sum(load), 1)
@@ -82,11 +86,19 @@ def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str
             f"layer{at}/router_entropy": entropy / max(routed, 1),
             f"layer{at}/max_load": max(load) * len(load) / requests,
             f"layer{at}/dead_experts": load.count(0),
-            **{f"layer{at}/load/expert{expert}": taken / requests for expert, taken in enumerate(load)},
+            **_named_loads(at, load, compact=experts > MOST_NAMED_EXPERTS),
         }
         if config.model.depth.skip:
             metrics[f"layer{at}/skip_share"] = (result.tokens - routed) / max(result.tokens, 1)
     return metrics
+
+
+def _named_loads(layer: int, load: list[float], compact: bool) -> dict[str, Any]:
+    """Each expert's share, or else one list of whole percents of an even share, where only a dead expert has 0."""
+    requests = max(sum(load), 1)
+    if compact:
+        return {f"layer{layer}/load": [max(round(100 * len(load) * taken / requests), +(taken > 0)) for taken in load]}
+    return {f"layer{layer}/load/expert{expert}": taken / requests for expert, taken in enumerate(load)}
 
 
 def _extras(result: StepResult, layout: Layout) -> dict[str, float]:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import key
+from raymoe.run.history import History
 from raymoe.run.saved import SavedRun, read_run
 from raymoe.storage import StoragePath
 from raymoe_launch.cli import parse_options
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
     trials = read_trials(folder)
     if trials is None:
         saved = read_run(options.location)
-        body = run_page(saved.dir.name, saved, read_metrics(saved.lines()), _preferences(saved, options))
+        body = run_page(saved.dir.name, saved, read_metrics(History(saved.dir)), _preferences(saved, options))
     else:
         body = _sweep(folder, trials, options)
     head = tag(
@@ -68,7 +69,7 @@ def _sweep(folder: StoragePath, trials: list[Trial], options: ReportOptions) -> 
             saved = read_run(str(folder / trial.folder))
         except ConfigError:  # it has not started, or failed to
             continue
-        if (metrics := read_metrics(saved.lines())).step:
+        if (metrics := read_metrics(History(saved.dir))).step:
             read.append((rank, Metrics(metrics.curves, [])))
             starts.append(metrics.start(saved.config))
             best = best or run_page(f"Rank {rank}: {trial.label}", saved, metrics, _preferences(saved, options))

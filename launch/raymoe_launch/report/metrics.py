@@ -1,19 +1,21 @@
-"""What a page needs of metrics.jsonl, read in one pass. The file can be gigabytes, nearly all of it experts' loads."""
+"""What a page needs of metrics.jsonl, which can have gigabytes: every step's curves, and a few whole records."""
 
-import json
+import functools
 import re
-from collections.abc import Iterable
+from array import array
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raymoe.config import Config
+from raymoe.run.history import History, parse
 
 CURVES = ("loss", "val_loss", "aux_loss", "grad_norm", "lr", "tokens_per_s")
 NO_CURVE = re.compile(r"step|step_s|mfu|(layer\d+|worker\d+|traffic)/.*")
-LOAD = re.compile(r"layer(\d+)/load/expert(\d+)")
-_OTHER_KEY = re.compile(rb', "(?!layer\d+/)')
+LOAD = re.compile(r"layer(\d+)/load(?:/expert(\d+))?")
 SAMPLES = 512  # at most this many records have their layers read
 STARVED = 0.1  # of an even share. A dead expert gets nothing at all
 RECENT = 0.1  # of the steps so far
@@ -27,7 +29,7 @@ class Curve(NamedTuple):
 @dataclass(frozen=True)
 class Metrics:
     curves: dict[str, Curve]  # of every logged step: CURVES, and what a loss or a callback adds
-    samples: list[dict[str, Any]]  # whole records, evenly spread, and the last
+    samples: list[dict[str, Any]]  # whole records, evenly spread, with the first and the last. See `_sample`
 
     @property
     def step(self) -> int:
@@ -39,10 +41,7 @@ class Metrics:
 
     def experts(self) -> dict[int, int]:
         """How many each MoE layer has. Only the metrics know that of a user's own model."""
-        counts: dict[int, int] = {}
-        for match in filter(None, map(LOAD.fullmatch, set().union(*self.samples))):
-            counts[int(match[1])] = max(counts.get(int(match[1]), 0), int(match[2]) + 1)
-        return dict(sorted(counts.items()))
+        return dict(sorted({at: len(load) for each in self.samples for at, load in each["loads"].items()}.items()))
 
     def of_layer(self, layer: int, name: str) -> Curve:
         """A block that layer drop skipped has no point at that step."""
@@ -51,30 +50,50 @@ class Metrics:
 
     def loads(self, layer: int, experts: int) -> Curve:
         """[steps, experts], where 1 is an even share."""
-        keys = [f"layer{layer}/load/expert{expert}" for expert in range(experts)]
-        steps, shares = _curve([(r["step"], [r.get(key) for key in keys]) for r in self.samples if keys[0] in r])
-        shares = shares.reshape(-1, experts)
+        found = [record for record in self.samples if layer in record["loads"]]
+        steps = np.array([record["step"] for record in found], dtype=np.int64)
+        shares = np.array([record["loads"][layer] for record in found], dtype=np.float64).reshape(-1, experts)
         routed = shares.sum(1) > 0  # not where the depth gate let no token in
         return Curve(steps[routed], shares[routed] * experts)
 
 
-def read_metrics(lines: Iterable[bytes]) -> Metrics:
-    points: dict[str, list[tuple[int, Any]]] = {name: [] for name in CURVES}
-    kept, last, stride, count = [], b"", 1, 0
-    for line in lines:
-        if not (record := _record(_without_layers(line))):
-            continue
+def read_metrics(history: History) -> Metrics:
+    file, places = history.path.parts(), array("q")
+    points = defaultdict(lambda: array("d"), {name: array("d") for name in CURVES})
+    is_curve = functools.cache(lambda name: not NO_CURVE.fullmatch(name))
+    for start, end, record in history.summaries(file):
+        places.extend((start, end))
         for name, value in record.items():
-            if isinstance(value, int | float | None) and not NO_CURVE.fullmatch(name):
-                points.setdefault(name, []).append((record["step"], value))
-        if count % stride == 0:
-            kept.append(line)
-            if len(kept) == SAMPLES:
-                kept, stride = kept[::2], 2 * stride
-        last, count = line, count + 1
-    if kept and kept[-1] is not last:
-        kept.append(last)
-    return Metrics({name: _curve(each) for name, each in points.items()}, list(filter(None, map(_record, kept))))
+            if is_curve(name) and isinstance(value, int | float | None):
+                points[name].extend((record["step"], np.nan if value is None else value))
+    spans = np.array(places).reshape(-1, 2)
+    spans = spans[np.linspace(0, len(spans) - 1, min(len(spans), SAMPLES)).round().astype(int)]
+    with ThreadPoolExecutor(16 if history.path.remote else 1) as pool:
+        samples = list(pool.map(lambda span: _sample(parse(file.read(*span))), spans.tolist()))
+    curves = {name: _curve(each) for name, each in points.items()}
+    return Metrics(curves, [sample for sample in samples if "step" in sample])  # a restart may have cut the file
+
+
+def _sample(record: dict[str, Any]) -> dict[str, Any]:
+    """Gathers the experts' shares, in either of their forms, as an array for each layer under `loads`."""
+    sample, loads = {}, {}
+    named: dict[int, dict[int, float]] = defaultdict(dict)
+    for name, value in record.items():
+        if not (place := _place_of_load(name)):
+            sample[name] = value
+        elif place[1] is None:
+            loads[place[0]] = np.array(value) / (100 * len(value))
+        else:
+            named[place[0]][place[1]] = value
+    for layer, shares in named.items():
+        loads[layer] = np.array([shares.get(expert) for expert in range(max(shares) + 1)], np.float64)
+    return sample | {"loads": loads}
+
+
+@functools.lru_cache(maxsize=2**16)
+def _place_of_load(name: str) -> tuple[int, int | None] | None:
+    match = LOAD.fullmatch(name)
+    return (int(match[1]), int(match[2]) if match[2] else None) if match else None
 
 
 def recent_means(curve: Curve) -> Curve:
@@ -84,24 +103,7 @@ def recent_means(curve: Curve) -> Curve:
     return Curve(curve.steps, np.array(means).reshape(curve.values.shape))
 
 
-def _without_layers(line: bytes) -> bytes:
-    """The `layerN/` keys are cut out unparsed, if they stand together: a loss or a callback may add a like name."""
-    first = line.find(b', "layer')
-    if first < 0:
-        return line
-    after = line.find(b",", line.rfind(b'"layer'))
-    cut, rest = (line[first:after], line[after:]) if after > 0 else (line[first:], line.rstrip()[-1:])
-    return line if _OTHER_KEY.search(cut) else line[:first] + rest
-
-
-def _record(line: bytes) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line)
-    except ValueError:  # blank, or still being written
-        return None
-    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
-
-
-def _curve(points: list[tuple[int, Any]]) -> Curve:
-    values = np.array([value for _, value in points], dtype=np.float64)  # null becomes NaN
-    return Curve(np.array([step for step, _ in points], dtype=np.int64), np.where(np.isinf(values), np.nan, values))
+def _curve(points: Any) -> Curve:
+    """Of pairs of a step and a value, flat or not."""
+    steps, values = np.array(points, dtype=np.float64).reshape(-1, 2).T  # null becomes NaN
+    return Curve(steps.astype(np.int64), np.where(np.isinf(values), np.nan, values))
