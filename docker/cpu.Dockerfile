@@ -2,11 +2,12 @@
 #   docker build -f docker/cpu.Dockerfile --build-arg TORCH_INDEX=URL -t raymoe:cpu .
 FROM python:3.11.14-slim-bookworm@sha256:65a93d69fa75478d554f4ad27c85c1e69fa184956261b4301ebaf6dbb0a3543d
 
-# raymoe compiles its CPU kernels when it starts, for the processor that it finds. KubeRay's probes call wget.
+# raymoe compiles its CPU kernels when it starts, for the processor that it finds, and torch.compile needs g++.
+# KubeRay's probes call wget.
 # Debian drops a package's old versions from its archive, so pinning them would break the build at each security fix.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends g++ gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 raymoe
 

@@ -27,6 +27,9 @@ metadata:
   name: raymoe
 spec:
   entrypoint: exec raymoe train --config-name /etc/raymoe/run.yaml
+  runtimeEnvYAML: | # how long the run has to save when this RayJob is deleted. Ray's own limit is 3 s
+    env_vars:
+      RAY_JOB_STOP_WAIT_TIME_S: "300"
   backoffLimit: 3 # a lost head: a new cluster goes on from the newest checkpoint
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
@@ -45,6 +48,8 @@ spec:
             runAsGroup: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+          imagePullSecrets: &registry # only for an image in a private registry
+            - name: raymoe-registry
           terminationGracePeriodSeconds: 330
           containers:
             - name: head
@@ -78,16 +83,29 @@ spec:
         template:
           spec:
             securityContext: *user
+            imagePullSecrets: *registry
             terminationGracePeriodSeconds: 330
             containers:
               - name: worker
                 image: *image
                 env: *drain
                 envFrom: *keys
-                resources:
+                resources: # for InfiniBand or RoCE, add your site's RDMA resource, such as rdma/ib
                   requests: {cpu: "32", memory: 256Gi, nvidia.com/gpu: "8"}
                   limits: {cpu: "32", memory: 256Gi, nvidia.com/gpu: "8"}
                 volumeMounts:
                   - {name: shared, mountPath: /shared}
             volumes:
               - *shared
+  submitterPodTemplate: # KubeRay's own takes only the image from the head
+    spec:
+      restartPolicy: Never
+      securityContext: *user
+      imagePullSecrets: *registry
+      containers:
+        - name: submitter
+          image: *image
+          envFrom: *keys
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {cpu: "1", memory: 1Gi}

@@ -39,13 +39,13 @@ class Signals:
     def __init__(self, urgent: Collection[int] = ()) -> None:
         self.number: int | None = None
         self._urgent, self._first = urgent, 0.0
-        self._insisted = self._lost = False
+        self._insisted = self._lost = self._heard = False
         self._handlers: dict[int, Any] = {}
         self._deferring: list[None] = []  # a counter that needs no lock, which a handler could not take
         self._retry = threading.Timer(0, lambda: None)
 
     def __enter__(self) -> Self:
-        self.number, self._insisted = None, False
+        self.number, self._insisted, self._heard = None, False, False
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._record) for number in STOPS if _is_ours(number)}
             self._other_hook, sys.unraisablehook = sys.unraisablehook, self._raise_again
@@ -85,7 +85,11 @@ class Signals:
     def _record(self, number: int, _: object) -> None:
         is_new, self._lost = self.number is None or self._lost, False
         self.note(number)
-        may_insist = number in KEYBOARD or number == self.number == signal.SIGTERM
+        # The SIGTERM that follows a drain, which was only noted, is the first.
+        may_insist = number in KEYBOARD or (self._heard and number == self.number == signal.SIGTERM)
+        if not (self._heard or may_insist):
+            self._first = time.monotonic()
+        self._heard = True
         insists = may_insist and time.monotonic() - self._first > ECHO_S
         self._insisted |= insists
         if (insists and number in self._urgent) if self._deferring else (is_new or insists):

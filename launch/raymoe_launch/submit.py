@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from raymoe.cluster.environment import forwarded_environment, is_path
 from raymoe.config import ClusterConfig, Config, ConfigError
 from raymoe.config.targets import TARGET, Target
 from raymoe.config.yaml import to_yaml
@@ -32,11 +33,9 @@ DESCRIPTION = """Checks a training here, sends it to a running cluster through R
 It takes what `launch train` takes. cluster.address, or else RAY_ADDRESS, is the dashboard's URL (http://HEAD:8265) or
 the head's host:port. Paths are the cluster's: your configs are sent, and your data is not."""
 
-# Only what means the same on another machine: AWS_PROFILE or WANDB_DIR would name files that are not there.
-FORWARDED = (
-    *("WANDB_API_KEY", "HF_TOKEN", "HF_ENDPOINT"),
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"),
-    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+# Of AWS's variables, only what means the same on another machine: AWS_PROFILE would name a file that is not there.
+PORTABLE_AWS = re.compile(
+    "AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|S3_ADDRESSING_STYLE)"
 )
 CONFIGS = "raymoe-configs"
 MAX_BYTES = 20 * 2**20
@@ -143,7 +142,16 @@ class Submission:
 def keys() -> dict[str, str]:
     """With the user's W&B settings, since the head cannot read their files."""
     settings = {f"WANDB_{name.upper()}": value for name, value in user_settings().items()}
-    return {name: os.environ[name] for name in FORWARDED if os.environ.get(name)} | settings
+    return {name: value for name, value in _variables().items() if not is_path(name)} | settings
+
+
+def _variables() -> dict[str, str]:
+    found = {"WANDB_API_KEY": os.environ.get("WANDB_API_KEY", "")} | forwarded_environment()
+    return {
+        name: value
+        for name, value in found.items()
+        if value and name.isidentifier() and (not name.startswith("AWS_") or PORTABLE_AWS.fullmatch(name))
+    }
 
 
 def package(arguments: Sequence[str], folder: Path | None, name: str | None, modules: Iterable[str] = ()) -> Submission:
@@ -171,9 +179,11 @@ def package(arguments: Sequence[str], folder: Path | None, name: str | None, mod
     if not any(path.startswith(CONFIGS) for path in submission.files):
         words = []
     words += [shlex.quote(os.fsdecode(submission.with_sent_variables(os.fsencode(word)))) for word in arguments]
+    paths = {name: shlex.quote(value) for name, value in sorted(_variables().items()) if is_path(name)}
+    exports = "".join(f" test -e {path} && export {name}={path};" for name, path in paths.items())
     # Ray deletes the folder that a job starts in. And a head that was started as `.venv/bin/ray` has no venv on PATH.
     submission.entrypoint = (
-        f"sent=$PWD; cd {shlex.quote(os.getcwd())} 2>/dev/null && test -w . || cd ~ || exit;"
+        f"sent=$PWD; cd {shlex.quote(os.getcwd())} 2>/dev/null && test -w . || cd ~ || exit;{exports}"
         f' PATH="$PATH":{shlex.quote(sysconfig.get_path("scripts"))}; exec raymoe train {" ".join(words)}'
     )
     return submission

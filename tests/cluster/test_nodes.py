@@ -21,6 +21,7 @@ from raymoe.run.saved import read_run
 from raymoe.storage import StoragePath
 from raymoe.train.events import Notice, Started
 from raymoe.train.loop import run_worker
+from tests.cluster.nodes import Nodes
 from tests.launch.commands import PATIENCE_S, Launch, command_of, environment, eventually
 from tests.runs import CPU, SMALL, small, write_text
 from tests.s3 import s3  # noqa: F401
@@ -28,7 +29,7 @@ from tests.s3 import s3  # noqa: F401
 pytestmark = pytest.mark.slow
 
 MISHAPS = """
-import os, pathlib, signal, time
+import os, pathlib, signal, time, torch
 from raymoe import Router
 
 def first_time(name):
@@ -45,6 +46,8 @@ class Unlucky(Router):
         self.calls += 1
         while self.calls == 4 and first_time("stuck"):
             time.sleep(600)
+        if self.calls == 4 and first_time("faulty"):
+            raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
         if self.calls == 4:
             raise ZeroDivisionError("the user's own")
         return super().logits(tokens)
@@ -135,12 +138,40 @@ def test_a_run_shrinks_when_a_node_is_lost_and_grows_when_it_returns(elastic, no
     assert eventually(lambda: not nodes.workers())
 
 
+def test_a_drained_node_costs_no_step(elastic):
+    before, _, after = elastic.command.output.partition("is about to lose its node")
+    meanwhile, resumed, after = re.split(r"Going on from the checkpoint of step (\d+)", after)
+    last, following = re.findall(r"step +(\d+)/", before + meanwhile)[-1], re.findall(r"step +(\d+)/", after)[0]
+    assert int(last) == int(resumed) == int(following) - 1
+
+
+def test_a_driver_whose_idle_node_is_drained_saves_first(text):
+    with Nodes(cores=(1,)) as own:
+        keys = SMALL | own.keys | {"data.path": text, "wandb.mode": "disabled", "run.dir": own.shared / "run"}
+        keys |= dict.fromkeys(["train.steps", "checkpoint.every", "eval.every"], 10**6)
+        with Launch(own.desk, *(f"{name}={value}" for name, value in keys.items()), env=own.credentials) as command:
+            command.read_until("tokens/s")
+            drain(own, "head")
+            assert command.finish().code == 143, command.output[-2000:]
+        saved = read_run(str(own.shared / "run"))
+        assert saved.reached == saved.records()[-1]["step"]
+
+
+def test_workers_get_the_drivers_settings_but_keep_their_nodes_interface(cluster, nodes, monkeypatch):
+    sent = {"NCCL_IB_TC": "106", "HF_HOME": str(nodes.shared), "FI_PROVIDER": "efa", "PYTORCH_ALLOC_CONF": "a:b"}
+    kept = {"NCCL_SOCKET_IFNAME": "the-drivers", "MY_PASSWORD": "hunter2"}
+    for name, value in (sent | kept).items():
+        monkeypatch.setenv(name, value)
+    (seen,) = cluster.run(cluster.place(ClusterConfig(device="cpu")), lambda *_: dict(os.environ))
+    assert {name: seen.get(name) for name in sent | kept} == sent | {"NCCL_SOCKET_IFNAME": "lo", "MY_PASSWORD": None}
+
+
 def test_the_resized_run_has_the_curve_of_one_unbroken_process(elastic, tmp_path):
     records = elastic.saved.records()
     steps = iter(range(1, len(records) + 1))
     with open_run(small(elastic.keys, {"run.dir": str(tmp_path), "checkpoint.every": 10**6})) as run:
         run_worker(run, CPU, lambda _: None, stop=lambda: next(steps) == len(records))
-        expected = run.records()
+        expected = list(run.history.records())
     assert [record["step"] for record in records] == list(range(1, elastic.saved.step("last") + 1))
     for name in ("loss", "grad_norm"):
         assert [each[name] for each in records] == pytest.approx([each[name] for each in expected], abs=1e-8, rel=0)
@@ -175,8 +206,9 @@ def test_a_lone_worker_that_hangs_is_named_and_replaced_and_the_users_error_is_n
     frozen, stuck = ((nodes.shared / name).read_text() for name in ("frozen", "stuck"))
     assert re.search(rf"Worker 0 \(pid {frozen} on node-\d\) hung: it does not answer\. Restarting", told), told
     assert re.search(rf"Worker 0 \(pid {stuck} on node-\d\) hung: it is in logits at .*mishaps.py:\d+\. Rest", told)
+    assert re.search(r"Worker 0 .* had a fault on GPU.*: uncorrectable ECC error encountered\. Restarting", told)
     assert "ZeroDivisionError" not in told
-    assert [event.step for event in events if isinstance(event, Started)][-2:] == [0, 2]
+    assert [event.step for event in events if isinstance(event, Started)][-3:-1] == [0, 2]
     assert eventually(lambda: not nodes.workers())
 
 
@@ -243,7 +275,10 @@ def test_the_doctor_passes_a_sound_cluster_and_leaves_nothing(nodes, s3):
     folder = s3.url()
     done = launch(nodes, "doctor", "data.path=text", f"run.dir={folder}/a/b", f"data.cache={nodes.shared}/new/cache")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^(node-\d) .* 1 core, 0 GPUs +ok +ok +[\d.]+ ms$", done.stdout, re.M) == ["node-1", "node-2"]
+    assert re.findall(r"^(node-\d) .* 1 core, 0 GPUs +ok +ok +[\d.]+ ms +gloo on lo$", done.stdout, re.M) == [
+        "node-1",
+        "node-2",
+    ]
     assert not StoragePath(folder).exists()
     assert not (nodes.shared / "new").exists()
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import os
 import signal
 import sys
 import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
@@ -113,6 +115,62 @@ def test_a_failed_collective_is_known_through_what_wraps_it():
     assert described(CheckpointException("write", {0: (closed, [])})) == "collective"
     kinds = [described(error) for error in (RuntimeError("mine"), ConfigError("key"), TrainingError("full"))]
     assert kinds == ["raised", "config", "explained"]
+
+
+@pytest.mark.parametrize(
+    ("error", "restarts"),
+    [
+        (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered\nFor debugging consider..."), True),
+        (torch.AcceleratorError("CUDA error: uncorrectable NVLink error detected during the execution"), True),
+        (torch.AcceleratorError("CUDA error: unspecified launch failure"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"), True),
+        (RuntimeError("Triton Error [CUDA]: an illegal instruction was encountered"), True),
+        (torch.AcceleratorError("CUDA error: device-side assert triggered"), False),
+        (torch.AcceleratorError("CUDA error: out of memory"), False),
+        (torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device"), False),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), False),
+        (dist.DistBackendError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'"), False),
+    ],
+)
+def test_a_gpus_fault_restarts_and_a_mistake_on_it_does_not(error, restarts):
+    failures = {0: Failure("collective", "timed out"), 1: describe(error)}
+    found = diagnose(failures, {}, [dataclasses.replace(each, gpu="3") for each in WORKERS], {"a", "b"}, 1)
+    assert isinstance(found, WorkerLost) == restarts and str(error) in str(found)
+    assert str(found).startswith(f"Worker 1 (pid 11 on node-b) {'had a fault on GPU 3: ' if restarts else 'failed'}")
+
+
+def test_an_assert_that_made_nccls_watchdog_abort_does_not_restart(tmp_path):
+    said = (
+        "  what():  Process group watchdog thread terminated with exception: CUDA error: device-side assert triggered"
+    )
+    (tmp_path / "log").write_text("\n".join([said, *["frame"] * 30]))
+    found = diagnose({0: Failure("died", "")}, {}, [WorkerInfo("a", log=str(tmp_path / "log"))], {"a"}, 1)
+    assert not isinstance(found, WorkerLost) and "device-side assert" in str(found)
+
+
+def test_the_transport_is_read_from_nccls_log(tmp_path, monkeypatch):
+    paths = [
+        "[send] via NET/IB/0/GDRDMA",
+        "via P2P/CUMEM",
+        "[receive] via NET/Socket/0",
+        "via NET/IB/1(0)/GDRDMA/Shared",
+    ]
+    log = tmp_path / f"{probes.NCCL_LOG}-{os.getpid()}"
+    log.write_text("".join(f"n:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] {path}\n" for path in paths))
+    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / f"{probes.NCCL_LOG}-%p"))
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=eth0")
+    assert probes.transport("nccl") == ["nccl on eth0", "NET/IB/GDRDMA", "NET/Socket", "P2P"] and not log.exists()
+
+
+def test_the_sigterm_after_a_drain_does_not_cut_the_save_short(monkeypatch):
+    monkeypatch.setattr("raymoe.signals.ECHO_S", -1)
+    with Signals() as signals, signals.deferred():
+        signals.note(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        assert not signals.out_of_patience(1000)
+        signal.raise_signal(signal.SIGTERM)
+        assert signals.out_of_patience(1000)
 
 
 def test_an_error_that_follows_from_a_death_is_not_taken_for_the_users():

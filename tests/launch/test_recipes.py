@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from raymoe.config import Config
 from raymoe_launch.compose import compose
 from tests.launch.commands import eventually
 from tests.launch.test_submission import AWKWARD
@@ -118,12 +119,29 @@ def test_the_rayjobs_config_composes_and_fits_its_pods(tmp_path):
     assert cluster["authOptions"] == {"mode": "token"}
 
 
+def test_a_rayjob_has_time_to_save_and_every_pod_has_the_secrets():
+    _, job = yaml.safe_load_all((ROOT / "launch/rayjob.yaml").read_text())
+    cluster, variables = job["spec"]["rayClusterSpec"], yaml.safe_load(job["spec"]["runtimeEnvYAML"])["env_vars"]
+    pods = [group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+    for pod in pods:
+        (drain,) = (each["value"] for each in pod["containers"][0]["env"] if "DRAIN" in each["name"])
+        waits = int(variables["RAY_JOB_STOP_WAIT_TIME_S"]), int(drain), pod["terminationGracePeriodSeconds"]
+        assert Config().cluster.timeout_s <= waits[0] <= waits[1] < waits[2]
+    pods.append(job["spec"]["submitterPodTemplate"]["spec"])
+    secrets = [
+        (pod["imagePullSecrets"], pod["containers"][0]["envFrom"], pod["containers"][0]["image"]) for pod in pods
+    ]
+    assert secrets == secrets[:1] * 3
+
+
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_an_image_is_pinned_is_not_root_and_copies_every_package(kind):
     lines = (ROOT / f"docker/{kind}.Dockerfile").read_text().splitlines()
     (base,), (user,) = ([line for line in lines if line.startswith(word)] for word in ("FROM", "USER"))
     assert re.fullmatch(r"FROM \S+:\S+@sha256:[0-9a-f]{64}", base)
     assert user == "USER 1000:1000"
+    (install,) = (line.split() for line in lines if "apt-get install" in line)
+    assert {"g++", *["libibverbs1", "ibverbs-providers"] * (kind == "cuda")} <= set(install)
     copied = {source for line in lines if line.startswith("COPY") for source in line.split()[1:-1]}
     assert copied == {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())

@@ -58,6 +58,16 @@ def test_a_head_without_the_users_folder_works_in_its_home_and_not_in_rays_scrat
     assert on_the_head(tmp_path, submission) == [str(tmp_path / "home"), ["train", "seed=1"]]
 
 
+def test_settings_are_sent_and_a_path_counts_only_where_the_head_has_it(desk, tmp_path, monkeypatch):
+    settings = {"NCCL_IB_TC": "106", "HF_HOME": str(desk), "HF_HUB_CACHE": str(desk / "absent"), "AWS_PROFILE": "mine"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert submit.keys().keys() & settings.keys() == {"NCCL_IB_TC"}
+    command = package([], None, None).entrypoint.replace("exec raymoe train", "env")
+    seen = subprocess.check_output(command, shell=True, env={"PATH": os.defpath}, text=True).splitlines()
+    assert [line for line in seen if line.startswith("HF_")] == [f"HF_HOME={desk}"]
+
+
 def test_only_the_configs_that_can_be_chosen_are_sent_and_they_compose_alike(desk, tmp_path, monkeypatch):
     needed = {
         "big.yaml": "defaults: [raymoe, base, site: lab, _self_, override model: mine]",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from raymoe.cluster.environment import forwarded_environment
 from raymoe.cluster.placement import Placement, host_bytes, layouts, memory_bytes, place_here, place_on, this_machine
 from raymoe.cluster.private import PrivateRay
 from raymoe.cluster.tokenizing import tokenize_on_ray
@@ -116,13 +117,21 @@ class Cluster:
                     self.start()
                 with watch(run) as report:
                     if run.finished:
-                        return next(reversed(run.records()), {})
+                        return run.history.last()
                     self._warn_of_crowding(choices[0], report)
                     if self._address and config.cluster.device == "auto" and choices[0].device == "cpu":
                         report(
                             Notice("The cluster has no GPU, so this runs on CPUs. cluster.device=cuda forbids that.")
                         )
-                    return train_to_the_end(run, partial(self._group, choices), self._signals, report)
+                    with self._holding_own_node():
+                        return train_to_the_end(run, partial(self._group, choices), self._signals, report)
+
+    def _holding_own_node(self) -> contextlib.AbstractContextManager[object]:
+        if self._address is None:
+            return contextlib.nullcontext()
+        from raymoe.cluster.reservation import holding_own_node
+
+        return holding_own_node()
 
     def _choices(self, config: Config) -> list[Placement]:
         """The sizes that a training may have, largest first. They all have the same device and threads."""
@@ -179,11 +188,6 @@ def train_on_ray(config: Config, watch: Watch = unwatched) -> dict[str, Any]:
     """`Cluster.train` on the config's own cluster."""
     with Cluster(config.cluster.address) as cluster:
         return cluster.train(config, watch)
-
-
-def forwarded_environment() -> dict[str, str]:
-    """The keys and settings of the storage, which the nodes of a running cluster may not have."""
-    return {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "HF_TOKEN"))}
 
 
 def _with_threads(config: ClusterConfig) -> ClusterConfig:

@@ -12,6 +12,7 @@ import psutil
 import ray
 
 from raymoe.cluster import ray_internals
+from raymoe.cluster.environment import variables
 from raymoe.config import ConfigError
 from raymoe.signals import Interrupted
 
@@ -55,15 +56,11 @@ def ray_environment(settings: Mapping[str, str]) -> Iterator[None]:
     """Within the block, Ray goes by these variables, and by today's values of the others."""
     if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):  # older Rays would ignore it
         settings = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"), **settings}
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
     try:
-        ray_internals.reread_environment()
-        yield
+        with variables(settings):
+            ray_internals.reread_environment()
+            yield
     finally:
-        for name in settings:
-            os.environ.pop(name, None)
-        os.environ.update(before)
         ray_internals.reread_environment()
 
 

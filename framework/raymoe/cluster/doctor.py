@@ -13,7 +13,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymoe.cluster import probes
-from raymoe.cluster.cluster import Cluster, forwarded_environment
+from raymoe.cluster.cluster import Cluster
+from raymoe.cluster.environment import forwarded_environment, variables
 from raymoe.cluster.placement import counted, layouts
 from raymoe.cluster.reservation import Node
 from raymoe.cluster.training import least_memory
@@ -25,7 +26,7 @@ from raymoe.train.events import Report
 
 PATIENCE_S = 60.0
 FAILED = "FAIL"
-COLUMNS = ("python", *probes.PACKAGES, "devices", "data", "run.dir", "all-to-all")
+COLUMNS = ("python", *probes.PACKAGES, "devices", "data", "run.dir", "all-to-all", "transport")
 
 
 @dataclass
@@ -79,6 +80,7 @@ def note_exchange(rows: dict[str, Row], results: list[dict[str, Any]]) -> None:
     for node, row in rows.items():
         if here := [result for result in results if result["node"] == node]:
             row.cells["all-to-all"] = f"{1000 * max(result['seconds'] for result in here):.1f} ms"
+            row.cells["transport"] = ", ".join(dict.fromkeys(word for each in here for word in each["transport"]))
         if senders := {results[rank]["node"] for result in here for rank in result["wrong"]}:
             names = sorted(rows[sender].name if sender in rows else sender for sender in senders)
             row.fail("all-to-all", f"it received wrong numbers from {', '.join(names)}.")
@@ -108,7 +110,9 @@ def _exchange(cluster: Cluster, config: Config, report: Report) -> list[dict[str
     placement = cluster.place(dataclasses.replace(keys, threads=keys.threads or 1), least_memory(least))
     rooms = [placement.room(node.free) for node in cluster.nodes()]
     workers = max(placement.workers, min(config.cluster.workers, sum(rooms)), sum(room > 0 for room in rooms))
-    return cluster.run(dataclasses.replace(placement, workers=workers, spread=True), probes.exchange, report)
+    log = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"/tmp/{probes.NCCL_LOG}-{secrets.token_hex(6)}-%p"}
+    with variables(log | {"NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET"}):
+        return cluster.run(dataclasses.replace(placement, workers=workers, spread=True), probes.exchange, report)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,14 @@ from raymoe.config import ConfigError, RaymoeError, TrainingError
 
 # gloo raises a plain RuntimeError, and torch's checkpoints wrap what they catch, so only the text gives these away.
 _COLLECTIVE = re.compile(r"gloo/transport|Application timeout caused|torch\.distributed\.Dist\w*Error")
+_GPU_ERROR = re.compile(r"^\S+: (?:Triton Error \[CUDA\]|CUDA (?:driver )?error|cuDNN error): (.*)", re.MULTILINE)
+# These come from the program or its installation, so they would come again. NCCL may be the one that reports them.
+_GPU_MISTAKE = re.compile(
+    r"(?:CUDA (?:driver )?error|\[CUDA\]|cuDNN error|Cuda failure)\b.*?(out of memory|ALLOC_FAILED|device-side assert"
+    r"|no kernel image|invalid (?:argument|configuration|device)|INVALID_VALUE|BAD_PARAM|too many resources"
+    r"|not.supported|unsupported|driver version is insufficient|not permitted)",
+    re.IGNORECASE,
+)
 MOST_NAMED = 4
 
 
@@ -38,7 +46,7 @@ class WorkerInfo:
 class Failure:
     """A worker's end, as text: the exception itself may not pickle, or may need torch to unpickle."""
 
-    kind: Literal["config", "explained", "raised", "collective", "died"]
+    kind: Literal["config", "explained", "raised", "hardware", "collective", "died"]
     text: str
 
     @property
@@ -48,6 +56,10 @@ class Failure:
 
 def describe(error: BaseException) -> Failure:
     trace = "".join(traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next))
+    if _GPU_MISTAKE.search(trace):
+        return Failure("raised", trace.rstrip())
+    if fault := _GPU_ERROR.search(trace):  # with a cause that may be either, a restart tells
+        return Failure("hardware", f"{fault[1].rstrip('. ')}.\n{trace.rstrip()}")
     if _COLLECTIVE.search(trace):
         return Failure("collective", trace.rstrip())
     if isinstance(error, RaymoeError):
@@ -71,8 +83,11 @@ def diagnose(
         if worker.node not in nodes:
             return WorkerLost(f"{worker.name(rank)} was lost with its node.")
     for rank in dead:
-        cause = f"{workers[rank].name(rank)} died: {failures[rank].text}"
-        return WorkerLost("\n".join([cause, *_stderr_tail(workers[rank].log)]))
+        name, last_words = workers[rank].name(rank), _stderr_tail(workers[rank].log)
+        # NCCL's watchdog may be the first to see a mistake, and then aborts the process.
+        if mistakes := [line for line in last_words if "what():" in line and _GPU_MISTAKE.search(line)]:
+            return TrainingError(f"{name} failed:\n{mistakes[0]}")
+        return WorkerLost("\n".join([f"{name} died: {failures[rank].text}", *last_words[-20:]]))
     for rank, failure in failures.items():
         if failure.kind == "config":  # one that names a worker may have been passed on by another
             is_placed = failure.text.startswith("Worker ") or not workers[rank].node_name
@@ -81,6 +96,9 @@ def diagnose(
             return TrainingError(failure.text)
         if failure.kind == "raised":
             return TrainingError(f"{workers[rank].name(rank)} failed:\n{failure.text}")
+    for rank, failure in failures.items():
+        if failure.kind == "hardware":
+            return WorkerLost(f"{workers[rank].name(rank)} had a fault on GPU {workers[rank].gpu}: {failure.text}")
     if stuck:
         named = [f"{workers[rank].name(rank)} hung: it {doing}." for rank, doing in stuck.items()]
         more = [f"So did {len(named) - MOST_NAMED} more."] * (len(named) > MOST_NAMED)
@@ -98,4 +116,4 @@ def _stderr_tail(log: str) -> list[str]:
         lines = Path(log).read_text(errors="replace").splitlines()
     except OSError:
         return []
-    return [f"  {line}" for line in lines if line and not line.startswith(":")][-20:]
+    return [f"  {line}" for line in lines if line and not line.startswith(":")][-100:]

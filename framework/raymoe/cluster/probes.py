@@ -3,17 +3,19 @@
 import contextlib
 import os
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
 
 PACKAGES = ("torch", "ray", "raymoe")
-MARK = "from-the-driver"
+MARK, NCCL_LOG = "from-the-driver", "raymoe-doctor-nccl"
 SENT_BYTES, ROUNDS = 16 << 20, 5
 
 
@@ -27,14 +29,15 @@ def versions() -> dict[str, str]:
 
 def look(environment: dict[str, str], folders: dict[str, str], files: list[str], name: str) -> dict[str, Any]:
     """`folders` hold the driver's mark, and get a file `name` in answer. `files` must be readable."""
-    os.environ.update(environment)
     found: dict[str, Any] = {"versions": versions(), "unseen": [file for file in files if not os.access(file, os.R_OK)]}
     try:
+        from raymoe.cluster.environment import adopt
         from raymoe.cluster.placement import this_machine
         from raymoe.cluster.private import unhide_extras
         from raymoe.storage import StoragePath, reason
     except ImportError as error:
         return found | {"broken": f"cannot import raymoe ({error})"}
+    adopt(environment)
     unhide_extras()
     found["gpus"], found["folders"] = this_machine().gpus, {}
     for key, folder in folders.items():
@@ -73,4 +76,17 @@ def exchange(device: "torch.device", _report: object, _stop: Callable[[], bool])
         wrong |= set((received != numbers(turn, others, rank)).any(1).nonzero().flatten().tolist())
     dist.barrier()
     node = ray.get_runtime_context().get_node_id()
-    return {"node": node, "wrong": sorted(wrong), "seconds": statistics.median(seconds[1:])}
+    result = {"node": node, "wrong": sorted(wrong), "seconds": statistics.median(seconds[1:])}
+    return result | {"transport": transport(dist.get_backend())}
+
+
+def transport(backend: str) -> list[str]:
+    """Its backend and interface, and then the paths that NCCL took, which only its log tells."""
+    found = [f"{backend} on {os.environ.get(f'{backend.upper()}_SOCKET_IFNAME', 'any interface').lstrip('=')}"]
+    log = Path(os.environ.get("NCCL_DEBUG_FILE", "").replace("%p", str(os.getpid())))
+    if backend == "nccl" and log.is_file():
+        paths = re.findall(r" via (P2P|SHM|NET/[^/\n]+)(?:/\S*?(/GDRDMA))?", log.read_text(errors="replace"))
+        found += sorted(set(map("".join, paths)))
+        if log.name.startswith(NCCL_LOG):
+            log.unlink()
+    return found

@@ -130,6 +130,17 @@ def reserve(choices: Sequence[Placement], signals: Signals, report: Report) -> I
         yield Reservation(best.placement, group, bundles, names, Growth(best.placement, choices, held))
 
 
+@contextlib.contextmanager
+def holding_own_node() -> Iterator[None]:
+    """A drained node ends as soon as it is idle, and its driver with it. Ray does not count a driver as work."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    group = placement_group([{"memory": 1}], bundle_label_selector=[here])
+    try:
+        yield
+    finally:
+        remove_placement_group(group)
+
+
 def _best(choices: Sequence[Placement], nodes: list[Node], busy: bool) -> Request:
     """With `busy`, what others hold is left out."""
     avoid = tuple(sorted(node.id for node in nodes if not node.alive))

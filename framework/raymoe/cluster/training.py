@@ -74,10 +74,10 @@ def least_memory(config: Config) -> int:
     """Bytes of one worker's parameters, with their gradients and two moments. Activations come on top."""
     if config.model.custom or config.optim.custom:  # unknown until a worker has imported it
         return 0
-    shapes, parallel, workers = architecture(config), config.parallel, config.cluster.workers
-    held = 0
-    for size, copies in (shapes.sizes, 1), (shapes.trained(None if config.model.own_code() else config.train), 3):
-        held += copies * (size.total // workers if parallel.shard else size.dense + size.experts // parallel.expert)
+    tuned = architecture(config).tuned(Config() if config.model.own_code() else config)
+    parallel, workers, held = config.parallel, config.cluster.workers, 0
+    for size, copies in (tuned.held, 1), (tuned.trained, 3):
+        held += copies * (sum(size) // workers if parallel.shard else size.dense + size.experts // parallel.expert)
     return held * (8 if config.train.precision == "fp64" else 4)
 
 

@@ -23,9 +23,11 @@ from typing import Any
 import psutil
 import ray
 
+from raymoe.cluster.environment import adopt
 from raymoe.cluster.failures import Failure, WorkerInfo, describe
 from raymoe.cluster.placement import Placement
 from raymoe.cluster.private import unhide_extras
+from raymoe.config.hardware import prefer_expandable_segments
 from raymoe.signals import STOPS
 from raymoe.train.events import Event
 
@@ -85,7 +87,7 @@ class Worker:
 
     def prepare(self, environment: dict[str, str], node_gpus: list[str]) -> Failure | None:
         """A call of its own, so that a slow import does not count against `cluster.timeout_s`."""
-        os.environ.update(environment, OMP_NUM_THREADS=str(self._placement.threads))
+        adopt(environment | {"OMP_NUM_THREADS": str(self._placement.threads)})
         error = self._executor.submit(self._load_torch, node_gpus).exception()
         return describe(error) if error else None
 
@@ -119,6 +121,7 @@ class Worker:
         gpu = self._info.gpu
         if gpu is not None:  # NCCL takes the direct path only to GPUs that the process can see
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
+            prefer_expandable_segments()
         with importing():
             import torch
 
@@ -165,10 +168,12 @@ def init_process_group(point: Rendezvous, rank: int, placement: Placement, host:
     import torch
     import torch.distributed as dist
 
-    # Left alone, gloo binds to what the host name resolves to, which is often an address that no peer can reach.
+    # Left alone, gloo binds to what the host name resolves to, which is often an address that no peer can reach,
+    # and NCCL takes the first interface that it finds, which may be a container bridge or a VPN.
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without the =, eth1 would match eth10
     timeout = datetime.timedelta(seconds=placement.timeout_s)
     store: dist.Store
     if isinstance(point, FileRendezvous):

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from raymoe.config.hardware import GPUS
+from raymoe.config.hardware import gpu_named
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
@@ -30,10 +30,8 @@ def keep_freed_memory() -> None:
 
 def peak_flops(device: torch.device, precision: str) -> float:
     """The maker's bf16 figure for a known GPU. Otherwise the best of a few dense matmuls."""
-    if device.type == "cuda" and precision == "bf16":
-        for name, gpu in GPUS.items():
-            if name in torch.cuda.get_device_name(device):
-                return gpu.tflops * 1e12
+    if device.type == "cuda" and precision == "bf16" and (gpu := gpu_named(torch.cuda.get_device_name(device))):
+        return gpu.tflops * 1e12
     dtype = {"fp64": torch.float64, "bf16": torch.bfloat16 if device.type == "cuda" else torch.float32}
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.ones(size, size, dtype=dtype.get(precision, torch.float32), device=device)

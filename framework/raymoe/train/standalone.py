@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from raymoe.config import Config, ConfigError, RaymoeError, TrainingError
+from raymoe.config.hardware import prefer_expandable_segments
 from raymoe.output import write
 from raymoe.run.folder import Run, open_run
 from raymoe.signals import KEYBOARD, Interrupted, Signals
@@ -85,6 +86,8 @@ def _is_first(run: Run) -> bool:
 
 
 def _device(choice: str) -> torch.device:
+    if choice != "cpu" and torch.backends.cuda.is_built():
+        prefer_expandable_segments()
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
