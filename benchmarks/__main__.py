@@ -27,6 +27,8 @@ DEFAULT = (
     "their_code",
     "families",
     "chat",
+    "counts",
+    "borrowing",
 )
 ON_TEXT = ("learning", "quality", "upcycle", "published", "lora")  # these need --data
 NAMES = (*DEFAULT, *ON_TEXT, "long_run")

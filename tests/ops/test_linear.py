@@ -21,6 +21,7 @@ LAYOUTS = {
 @pytest.fixture
 def calls(compiler, monkeypatch):
     names, call = [], library.call
+    monkeypatch.setattr(library, "blas_is_faster", lambda: False)
     monkeypatch.setattr(library, "call", lambda name, *rest: (names.append(name), call(name, *rest)))
     return names
 
@@ -68,8 +69,8 @@ def test_first_and_second_derivatives_match_fp64(calls, rows):
 def test_what_the_c_code_cannot_read_goes_to_pytorch(calls):
     with FakeTensorMode():
         assert linear(torch.ones(32, 32), torch.ones(48, 32)).shape == (32, 48)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert linear(torch.ones(32, 32), torch.ones(48, 32)).dtype == torch.bfloat16
+    with torch.autocast("cpu", torch.float16):
+        assert linear(torch.ones(32, 32), torch.ones(48, 32)).dtype == torch.float16
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         linear(torch.ones(32, 32), torch.ones(48, 33))
     assert not calls

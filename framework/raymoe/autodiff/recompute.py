@@ -9,6 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from raymoe.config import TrainingError
-from raymoe.torch_private import base, compiler_is_imported, innermost_function_mode, pytree, version
+from raymoe.torch_private import base, compiler_is_imported, in_fake_mode, innermost_function_mode, pytree, version
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,6 +30,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SMALL_BUFFER = 2**14  # elements; more than any norm's running statistics
 # A float is cut into integers narrower than the sums, or two flipped signs would wrap around and cancel.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+_ANSWERS: ContextVar[Callable[[Callable[[], Any]], Any] | None] = ContextVar("what a rerun is told", default=None)
+_CHECKS: ContextVar[list[tuple[Tensor, str]] | None] = ContextVar("checks of reruns", default=None)
 
 
 def recompute_grad(fn: Callable[P, T]) -> Callable[P, T]:
@@ -54,8 +57,10 @@ def recompute_grad(fn: Callable[P, T]) -> Callable[P, T]:
                 filled[place] = tensor
             same_args, same_kwargs = pytree.tree_unflatten(filled, nest)
             again = _fingerprints(rerun.again(lambda: fn(*same_args, **same_kwargs)))
-            if len(again) != len(first) or not all(map(torch.equal, again, first)):
+            if len(again) != len(first):
                 raise rerun.differs()
+            for pair in zip(again, first, strict=True):
+                rerun.expect_equal(*pair)
 
         result = rerun.first(lambda: fn(*args, **kwargs), run_again)
         first = _fingerprints(result)
@@ -68,6 +73,37 @@ def stateless(function: Function) -> Function:
     """Declares that a function changes no buffer or mode and runs no backward, so it goes unwatched and may compile."""
     vars(function)["_stateless"] = True
     return function
+
+
+def once(ask: Callable[[], T]) -> T:
+    """A rerun gets what the first run got, and does not `ask`: for what would make the host wait for a GPU."""
+    answer = _ANSWERS.get()
+    return ask() if answer is None or in_fake_mode() else answer(ask)
+
+
+@contextmanager
+def checking_later() -> Iterator[Callable[[], None]]:
+    """Reruns on a GPU do not wait for their checks. Call the result after the block, and after any host sync."""
+    checks: list[tuple[Tensor, str]] = []
+    outcomes: list[Tensor] = []
+
+    def check() -> None:
+        for same, (_, name) in zip(outcomes[0].tolist() if checks else (), checks, strict=True):
+            if not same:
+                raise _differs(name)
+
+    with _set(_CHECKS, checks):
+        yield check
+    outcomes += [torch.stack([same for same, _ in checks]).to("cpu", non_blocking=True)] if checks else []
+
+
+@contextmanager
+def _set(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    before = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(before)
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
@@ -110,6 +146,8 @@ class Rerun:
         self._conditions = _Conditions(function, arguments)
         self._expected: list[tuple[torch.Size, torch.dtype, int | None]] = []
         self._remade: dict[int, tuple[Tensor, int]] = {}
+        self._answers: list[Any] = []
+        self._checks = _CHECKS.get()
 
     def first(self, call: Callable[[], Any], on_missing: Callable[[], None]) -> Any:
         """Runs `call`. When backward needs one of its tensors, `on_missing` must bring about `again`."""
@@ -129,8 +167,14 @@ class Rerun:
                 raise TrainingError(f"{self.name} changes in place a tensor that its own backward needs.")
             return tensor
 
+        outer = _ANSWERS.get()
+
+        def answer(ask: Callable[[], Any]) -> Any:
+            self._answers.append(outer(ask) if outer else ask())
+            return self._answers[-1]
+
         try:
-            with self._conditions.recording(), saved_tensors_hooks(pack, unpack):
+            with self._conditions.recording(), saved_tensors_hooks(pack, unpack), _set(_ANSWERS, answer):
                 return call()
         finally:
             during_call.clear()
@@ -145,7 +189,15 @@ class Rerun:
             found.append(_describe(tensor))
             return len(remade) - 1
 
-        with torch.enable_grad(), self._conditions.replaying(), saved_tensors_hooks(pack, lambda at: remade[at][0]):
+        answers = iter(self._answers)
+
+        def answer(_ask: Callable[[], Any]) -> Any:
+            for each in answers:
+                return each
+            raise self.differs()
+
+        hooks = saved_tensors_hooks(pack, lambda at: remade[at][0])
+        with torch.enable_grad(), self._conditions.replaying(), hooks, _set(_ANSWERS, answer):
             result = call()
         if [entry[:2] for entry in found] != [entry[:2] for entry in self._expected]:
             raise self.differs()
@@ -158,11 +210,22 @@ class Rerun:
     def release(self) -> None:
         self._remade = {}
 
+    def expect_equal(self, again: Tensor, first: Tensor) -> None:
+        """Of two fingerprints."""
+        if self._checks is not None and again.is_cuda:
+            self._checks.append((again == first, self.name))
+        elif not torch.equal(again, first):
+            raise self.differs()
+
     def differs(self) -> TrainingError:
-        return TrainingError(
-            f"{self.name} gave a different result when it ran again in backward, so its gradients would be wrong."
-            " It must be deterministic, and draw random numbers only from torch's default generators."
-        )
+        return _differs(self.name)
+
+
+def _differs(name: str) -> TrainingError:
+    return TrainingError(
+        f"{name} gave a different result when it ran again in backward, so its gradients would be wrong."
+        " It must be deterministic, and draw random numbers only from torch's default generators."
+    )
 
 
 def _describe(tensor: Tensor) -> tuple[torch.Size, torch.dtype, int | None]:
@@ -203,9 +266,14 @@ class _Conditions:
                 stack.enter_context(register_module_forward_pre_hook(note))
             yield
         # A large constant is not worth a copy for each call. A small one may be statistics that a later call moves.
+        # On a GPU, finding out would cost more.
         for module, (_, buffers) in self._modules.items():
             for name, before in list(buffers.items()):
-                if before.numel() > _SMALL_BUFFER and torch.equal(before, module.get_buffer(name)):
+                if (
+                    before.numel() > _SMALL_BUFFER
+                    and not before.is_cuda
+                    and torch.equal(before, module.get_buffer(name))
+                ):
                     del buffers[name]
 
     @contextmanager

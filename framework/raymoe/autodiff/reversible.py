@@ -185,6 +185,5 @@ class _Tape:
         source = self._grids[1 - side].decode(self._integers[1 - side]).requires_grad_(step.source_needs_grad)
         update = step.rerun.again(lambda: step.branch(source))
         rebuilt = self._integers[side] - self._grids[side].round(update)
-        if not torch.equal(fingerprint(rebuilt), step.before):
-            raise step.rerun.differs()
+        step.rerun.expect_equal(fingerprint(rebuilt), step.before)
         self._integers[side] = rebuilt

@@ -75,10 +75,11 @@ def least_memory(config: Config) -> int:
     if config.model.custom or config.optim.custom:  # unknown until a worker has imported it
         return 0
     tuned = architecture(config).tuned(Config() if config.model.own_code() else config)
-    parallel, workers, held = config.parallel, config.cluster.workers, 0
-    for size, copies in (tuned.held, 1), (tuned.trained, 3):
-        held += copies * (sum(size) // workers if parallel.shard else size.dense + size.experts // parallel.expert)
-    return held * (8 if config.train.precision == "fp64" else 4)
+    parallel, workers, wide = config.parallel, config.cluster.workers, 8 if config.train.precision == "fp64" else 4
+    return sum(
+        each * (sum(size) // workers if parallel.shard else size.dense + size.experts // parallel.expert)
+        for size, each in ((tuned.held, wide), (tuned.trained, 3 * wide), (tuned.narrow, 2 - wide))
+    )
 
 
 def _resized(layout: Config, full: Config) -> Notice:

@@ -39,8 +39,8 @@ class MoEConfig(Section):
     )
     kernel: str = key(
         "auto",
-        "How experts are computed. `auto` is `grouped` for bf16 on CUDA, `native` for fp32 on an x86 CPU with a C"
-        " compiler, and `looped` elsewhere.",
+        "How experts are computed. `auto` chooses by the machine and the shapes: mostly `triton` on a GPU,"
+        " and `native` on an x86 CPU.",
         choices=("auto", "native", "looped", "grouped", "triton"),
         role=Role.NEUTRAL,
     )

@@ -28,6 +28,17 @@ class ParallelConfig(Section):
         "Shards weights, gradients and optimizer state by FSDP2: dense ones over all workers, experts' over"
         " their replicas.",
     )
+    spare_experts: int = key(
+        0,
+        "How many hot experts a worker may borrow in one layer's pass, to take a share of their tokens.",
+        at_least=0,
+        at_most=1024,
+    )
+    loan_price: int | None = key(
+        None,
+        "The routes that a loan must save, to pay for moving the weights. `null` is 128 on CPUs and 1,024 on GPUs.",
+        at_least=0,
+    )
     overlap: bool = key(True, "Computes while tokens and gradients travel.")
     bucket_mb: float = key(25.0, "Size of one gradient all-reduce, in MiB.", above=0)
 
@@ -225,6 +236,8 @@ class Config(Section):
                 f"model.moe.experts={moe.experts} does not divide by parallel.expert={expert}."
                 " Each worker holds the same number of experts."
             )
+        if self.parallel.loan_price is not None and not self.parallel.spare_experts:
+            raise ConfigError("parallel.loan_price has no effect while parallel.spare_experts=0.")
         if workers % expert:
             raise ConfigError(
                 f"cluster.workers={workers} does not divide by parallel.expert={expert}."
@@ -245,7 +258,9 @@ class Config(Section):
                 f"parallel.shard=true cuts each expert into {self.replicas} parts, one for each replica, so"
                 f" model.width={self.model.width} and twice model.moe.hidden={moe.hidden} must divide by that."
             )
-        precisions = {"native": ("fp32",), "grouped": ("fp32", "bf16"), "triton": ("fp32", "bf16")}.get(moe.kernel)
+        precisions = {"native": ("fp32", "bf16"), "grouped": ("fp32", "bf16"), "triton": ("fp32", "bf16")}.get(
+            moe.kernel
+        )
         if precisions and self.train.precision not in ("auto", *precisions):
             raise ConfigError(f"model.moe.kernel={moe.kernel} has no train.precision={self.train.precision}. Use auto.")
         if self.train.frozen_precision == "bf16" and not self.freezes:

@@ -31,7 +31,8 @@ class Tuning:
 
 
 def tuning_of(config: Config, shapes: Shapes, matrices: Mapping[str, Matrix]) -> Tuning:
-    lora, adapted, factors = config.lora, {}, {}
+    lora, adapted = config.lora, {}
+    factors: Shapes = {}
     learning = set(shapes)
     if lora.rank:
         adapted = _targets(lora, matrices, has_experts=any(".experts." in name for name in shapes))

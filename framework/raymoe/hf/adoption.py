@@ -111,6 +111,8 @@ def _for_transformers(
         raise refuse("model.moe.bias_rate", "has no routing bias")
     if values.get("model.moe.kernel", AUTO) not in (AUTO, "looped") and not published.is_tuned:
         raise refuse("model.moe.kernel", "has experts of another form than SwiGLU")
+    if values.get("parallel.spare_experts") and not published.is_tuned:
+        raise refuse("parallel.spare_experts", "has experts of another form than SwiGLU")
     if values.get("train.compile") and values.get("model.memory") == "recompute":
         raise refuse("train.compile", "runs its blocks uncompiled under model.memory=recompute")
     if values.get("data.isolate_documents") and values.get("data.packing", True) and not published.isolates:
@@ -122,6 +124,8 @@ def _for_transformers(
 
 def check_layout(config: Config, source: Source | None) -> None:
     """Refuses what the shapes of the parameters rule out. Those of the user's own code are known only to a worker."""
+    if config.parallel.spare_experts and (config.parallel.expert == 1 or not config.model.moe_layers):
+        raise ConfigError("parallel.spare_experts has no effect unless parallel.expert splits some experts.")
     if config.model.own_code():
         return
     architecture, parallel = architecture_of(config.model, source), config.parallel

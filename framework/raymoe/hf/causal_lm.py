@@ -14,15 +14,23 @@ from torch.overrides import TorchFunctionMode
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.hf.decoder_family import balance_scale
 from raymoe.hf.experts import AdaptedExperts, adapt_experts
+from raymoe.hf.kernels import ATTENTION, use_our_norms
 from raymoe.hf.routing import AdaptedLayer, Call, Rows, scale_inputs
-from raymoe.hf.skeleton import find_blocks, find_decoder, find_experts, find_head, setting
+from raymoe.hf.skeleton import find_blocks, find_decoder, find_experts, find_head, quietly, setting
 from raymoe.model.interface import ModelOutput, moe_layers
+from raymoe.ops.gpu import to_device
 from raymoe.ops.linear import Linear
+from raymoe.ops.mixing import Documents
 from raymoe.torch_private import pytree
 
 
-def adapt(model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: bool = False) -> Any:
-    """`moe` says how to balance and compute the experts. With `precise`, for fp64, nothing is cast down to fp32."""
+def adapt(
+    model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: bool = False, our_attention: bool = False
+) -> Any:
+    """`moe` says how to balance and compute the experts. With `precise`, for fp64, nothing is cast down to fp32.
+
+    `our_attention` is for `predict` alone.
+    """
     if not (found := find_experts(model)):
         raise ConfigError(f"{type(model).__name__} has no routed experts that are kept as stacks.")
     if any(isinstance(experts, AdaptedExperts) for experts in found.values()):
@@ -47,9 +55,10 @@ def adapt(model: Any, moe: MoEConfig, capacity: int | None = None, *, precise: b
         for module in block.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
+        use_our_norms(block)
         if precise:  # here too, since a rerun in backward is not within the model's call
             block.forward = promoting(block.forward)
-    lm = _LanguageModel(model, call, precise)
+    lm = _LanguageModel(model, call, precise, our_attention)
     vars(model).update(blocks=blocks, predict=lm.predict)
     if capacity is None:  # its cache would not count the requests
         vars(model).update(new_cache=_Cache, next_logits=lm.next_logits)
@@ -122,19 +131,22 @@ class _Cache:
 
 
 class _LanguageModel:
-    def __init__(self, model: Any, call: Call, precise: bool) -> None:
+    def __init__(self, model: Any, call: Call, precise: bool, our_attention: bool) -> None:
         self._model, self._call, self._decoder = model, call, find_decoder(model)
         self._wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = promoting if precise else _unchanged
         self._projection = find_head(model)
         self._head: _Head | None = None
+        self._our_attention, self._attention = our_attention, False
+        self._their_attention = self._decoder.config._attn_implementation  # type: ignore[union-attr]
 
     def predict(self, inputs: Tensor, padding: Tensor | None = None, documents: Tensor | None = None) -> ModelOutput:
         """Pads come last in their rows, so causality hides them. Positions that start again keep documents apart."""
         options: dict[str, Any] = {"use_cache": False, "output_router_logits": False}
         if documents is not None:
-            places = torch.arange(inputs.shape[1], device=inputs.device)
-            starts = torch.where(documents != documents.roll(1, dims=1), places, 0)
-            options["position_ids"] = places - starts.cummax(1).values
+            runs = Documents(documents)
+            options["position_ids"] = to_device(torch.arange(inputs.shape[1], device="cpu") - runs.first, inputs.device)
+            options |= {"raymoe_documents": runs} if self._our_attention else {}
+        self._attend(self._our_attention)
         seen: dict[str, Any] = {}
 
         def before_head(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
@@ -156,6 +168,13 @@ class _LanguageModel:
             return ModelOutput(hidden, self._head)
         return ModelOutput(hidden if self._head.scale == 1 else hidden * self._head.scale, projection)
 
+    def _attend(self, ours: bool) -> None:
+        """It stays so until the next call, for any rerun in backward."""
+        if ours != self._attention:
+            with quietly():
+                self._decoder.set_attn_implementation(ATTENTION if ours else self._their_attention)  # type: ignore[operator]
+            self._attention = ours
+
     def _after_head(self, kind: type, products: Tensor) -> Tensor:
         """What the model's own forward makes of its head's [1, T, vocab] products, such as a scale or a soft cap."""
         model, projection = self._model, self._projection
@@ -165,6 +184,7 @@ class _LanguageModel:
 
     @torch.no_grad()
     def next_logits(self, inputs: Tensor, cache: _Cache) -> Tensor:
+        self._attend(ours=False)
         output = self._wrap(self._model)(input_ids=inputs, cache=cache.inner, use_cache=True, logits_to_keep=1)
         cache.inner, cache.length = output.cache, cache.length + inputs.shape[1]
         return output.logits[:, -1]

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from raymoe.config import ConfigError
 from raymoe.moe.experts import Computation, RoutedExperts
-from raymoe.ops.experts import Kernel, choose_kernel
+from raymoe.ops.experts import as_operands, choose_kernel
 from raymoe.ops.experts.clamp import Clamp, sides
 from raymoe.ops.experts.plain import project
-from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows
+from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows, without_tail
 from raymoe.ops.experts.stacks import Stacks, with_output_bias
-from raymoe.ops.linear import as_operand
 
 NO_LIMIT = 1e30
 
@@ -63,17 +62,23 @@ class AdaptedExperts(RoutedExperts):
         return function(up.chunk(2, -1)[0]) * up.chunk(2, -1)[1] if self.has_gate else function(up)
 
     def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
-        stacks = {name: as_operand(each, dtype) for name, each in zip(("w_in", "w_out"), self.matrices(), strict=True)}
-        stacks |= {name: each.to(dtype) for name, each in zip(("bias_in", "bias_out"), self.biases(), strict=False)}
-        stacks |= self.factors(dtype)
+        stacks = dict(zip(("w_in", "w_out", "bias_in", "bias_out"), self.matrices() + self.biases(), strict=False))
+        stacks |= self.factors()
+        kernel = choose_kernel(self.kernel if self.is_tuned else "looped", device, dtype, stacks)
+        flipped = ("w_in", "w_out") if self.is_transposed else ()
+        stacks |= {name: self.get_parameter(self.projections[name[2:]]) for name in flipped}  # whose casts are kept
+        stacks = {
+            name: each.mT if name in flipped else each for name, each in as_operands(kernel, stacks, dtype).items()
+        }
         if not self.is_tuned:  # the norms are among the stacks only so that backward waits for them too
             norms = {name: each for name, each in self.named_parameters() if each.dim() < 3}
             return Computation(self._one_by_one, norms | stacks, takes_parts=False)
-        kernel: Kernel = functools.partial(choose_kernel(self.kernel, device, dtype, len(self.ids)), clamp=self.clamp)
+        kernel = functools.partial(kernel, clamp=self.clamp)
         return Computation(functools.partial(with_output_bias, kernel) if self.has_bias else kernel, stacks)
 
     def _one_by_one(self, x: Tensor, gates: Tensor, plan: RoutingPlan, **named: Tensor) -> Tensor:
         """Any expert, by the family's own functions and autograd."""
+        gates, plan = without_tail(gates, plan)
         experts = Stacks(**{name: each for name, each in named.items() if name in Stacks._fields}).by_expert()
         biases, outputs = named["bias_out"].unbind() if self.has_bias else [None] * len(experts), []
         for rows, one, bias in zip(take_rows(x, plan.token).split(plan.counts.tolist()), experts, biases, strict=True):

@@ -25,6 +25,8 @@ from raymoe.hf.skeleton import find_blocks, find_experts, find_head, quietly, re
 from raymoe.hf.source import Source
 from raymoe.model.interface import adaptable_matrices, moe_layers
 
+RECURRENT = {"linear_attention", "mamba", "conv", "moe", "mlp"}  # kinds of layer that have no attention of their own
+
 
 def answer(request: str) -> str:
     question, *arguments = json.loads(request)
@@ -72,16 +74,15 @@ def _adapted(model: Any, written: dict[str, Any], keys: dict[str, Any]) -> dict[
         "model.moe.top_k": first.router.config.top_k,
     }
     heads = setting(text, "num_attention_heads") or 1
-    isolates, vars(model)["reads_weights"] = _probe(model, written)
-    return {
-        "reads_weights": model.reads_weights,
+    probed = _probe(model, written)
+    vars(model)["reads_weights"] = probed.get("reads_weights", True)
+    return probed | {
         "balance_weight": balance_weight(model),
         "z_weight": z_weight(model),
         "parts": _parts(model, blocks),
         "attention_width": heads * (setting(text, "qk_head_dim") or setting(text, "head_dim") or width // heads),
         "has_bias": any(layer.router.bias is not None for layer in layers),
         "is_tuned": all(experts.is_tuned for experts in model.modules() if isinstance(experts, AdaptedExperts)),
-        "isolates": isolates,
     }
 
 
@@ -106,30 +107,44 @@ def _parts(model: Any, blocks: dict[str, nn.Module]) -> dict[str, dict[str, Any]
     return parts
 
 
-def _probe(model: Any, written: dict[str, Any]) -> tuple[bool, bool]:
-    """Refuses a model that sees later tokens. Says whether it can keep packed documents apart, and `reads_weights`.
+def _probe(model: Any, written: dict[str, Any]) -> dict[str, bool]:
+    """Tries a tiny copy, for further fields of `Published`. Refuses a model that sees later tokens.
 
     Recurrences, convolutions and sparse indexers pass on what earlier documents held, and a small probe may miss that.
-    So it must have only plain attention, and must also give a packed document the result that it gets alone.
+    So to isolate, it must have only plain attention, and must give a packed document the result that it gets alone.
     """
     inputs, documents = torch.randint(256, (2, 16)), (torch.arange(16) >= torch.tensor([[5], [7]])).long()
     try:
-        small = adapt(skeleton(shrink_config(written)), MoEConfig(), precise=True).eval().requires_grad_(False)
-        materialize(small, 0, torch.device("cpu"), torch.float64)
-        for parameter in small.parameters():  # a weight that starts at zero would hide a path
-            parameter.add_(0.1 * torch.randn_like(parameter))
+        small = _tiny(shrunk := shrink_config(written))
         other_end = torch.cat([inputs[:, :9], inputs[:, 9:].flip(0)], dim=1)
-        first, second = (small.predict(each).hidden[:, :9] for each in (inputs, other_end))
+        first, second = (small.predict(each).hidden for each in (inputs, other_end))
     except Exception:  # it cannot be shrunk, or not so that it runs
-        return False, True
-    if (first - second).abs().max() > 1e-6:
+        return {}
+    if (first - second)[:, :9].abs().max() > 1e-6:
         raise ConfigError("Its attention sees later tokens, so it could read the token that it is to predict.")
-    kinds = set(setting(model.config.get_text_config(), "layer_types") or ())
-    mixes = any(isinstance(module, nn.Conv1d) or "index" in name for name, module in model.named_modules())
-    if mixes or kinds - {"full_attention", "sliding_attention"}:
-        return False, _reads_weights(small, inputs)
-    packed, alone = small.predict(inputs, documents=documents).hidden[:1, 5:], small.predict(inputs[:1, 5:]).hidden
-    return torch.allclose(packed, alone, rtol=0, atol=1e-9), _reads_weights(small, inputs)
+    kinds = set(setting(model.config.get_text_config(), "layer_types") or ()) - {"full_attention", "sliding_attention"}
+    is_sparse = any("index" in name for name, _ in model.named_modules()) or bool(kinds - RECURRENT)
+    mixes = is_sparse or kinds or any(isinstance(module, nn.Conv1d) for module in model.modules())
+    found = {"takes_our_attention": False, "isolates": False}
+    with contextlib.suppress(Exception):  # it gives attention more than ours takes, or reads the mask itself
+        ours = None if is_sparse else _tiny(shrunk, our_attention=True)
+        if ours is not None and _same(ours.predict(inputs).hidden, first):
+            found["takes_our_attention"], alone = True, small.predict(inputs[:1, 5:]).hidden
+            found["isolates"] = not mixes and _same(ours.predict(inputs, documents=documents).hidden[:1, 5:], alone)
+    return found | {"reads_weights": _reads_weights(small, inputs)}
+
+
+def _tiny(written: dict[str, Any], **options: bool) -> Any:
+    small = adapt(skeleton(written), MoEConfig(), precise=True, **options).eval().requires_grad_(False)
+    materialize(small, 0, torch.device("cpu"), torch.float64)
+    noise = torch.Generator().manual_seed(0)
+    for parameter in small.parameters():  # a weight that starts at zero would hide a path
+        parameter.add_(0.1 * torch.randn(parameter.shape, generator=noise))
+    return small
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.allclose(first, second, rtol=0, atol=1e-9)
 
 
 def _reads_weights(small: Any, inputs: torch.Tensor) -> bool:
@@ -141,7 +156,7 @@ def _reads_weights(small: Any, inputs: torch.Tensor) -> bool:
         return small.predict(inputs).hidden
 
     try:
-        return not torch.allclose(hidden(torch.float64), hidden(torch.bfloat16), rtol=0, atol=1e-9)
+        return not _same(hidden(torch.float64), hidden(torch.bfloat16))
     except RuntimeError:
         return True
 

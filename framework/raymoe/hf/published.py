@@ -35,6 +35,7 @@ class Published:
     has_bias: bool = False  # that steers the routing
     is_tuned: bool = False  # whether all of its experts fit our kernels
     isolates: bool = False  # whether documents that share a row can be kept apart
+    takes_our_attention: bool = False
     reads_weights: bool = True  # of its projections, or their types, so that they cannot be held in another
 
 

@@ -153,11 +153,9 @@ class AdaptedLayer(MoELayer):
             raise ConfigError("These experts need their router to have run just before them.")
         rows, padding = self.call.rows
         x, *given = (each.reshape(rows, -1, each.shape[-1]) for each in (tokens, logits, expert_ids, gates))
-        return (
-            self(x, None if padding is None else padding[:, -x.shape[1] :], *given)[0]
-            .view(tokens.shape)
-            .to(tokens.dtype)
-        )
+        if padding is not None and padding.shape[1] != x.shape[1]:  # the mask covers a cache too
+            padding = padding[:, -x.shape[1] :]
+        return self(x, padding, *given)[0].view(tokens.shape).to(tokens.dtype)
 
     def _run_experts(self, *arguments: Any) -> Tensor:
         return RoutedExperts.forward(self.experts, *arguments)

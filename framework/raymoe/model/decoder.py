@@ -18,7 +18,9 @@ from raymoe.model.interface import ModelOutput
 from raymoe.moe.layer import AuxLoss, MoE
 from raymoe.moe.router import Decision, precise_linear
 from raymoe.ops.attention import Heads, KeysAndValues, attend
-from raymoe.ops.linear import Linear, compute_type
+from raymoe.ops.gpu import on_host, to_device
+from raymoe.ops.linear import Linear, compute_type, input_type
+from raymoe.ops.mixing import Documents
 from raymoe.ops.norm import RMSNorm
 from raymoe.ops.rotary import Rotary, rotary_tables
 
@@ -55,7 +57,7 @@ class ForwardContext(NamedTuple):
 
     rotary: Rotary
     padding: Tensor | None = None  # [B, L]
-    mask: Tensor | None = None  # [B, 1, L, L] the keys that each query sees, where that is less than all earlier ones
+    documents: Documents | None = None
     cache: LayerCache | None = None
 
 
@@ -74,11 +76,13 @@ class Attention(nn.Module):
 
     @stateless
     def forward(
-        self, x: Tensor, rotary: Rotary, mask: Tensor | None = None, past: KeysAndValues | None = None
+        self, x: Tensor, rotary: Rotary, documents: Documents | None = None, past: KeysAndValues | None = None
     ) -> Tensor:
         """Pads must come after the real tokens of their row. Causality then hides them, with no mask."""
         weights = () if self.qk_norm == "none" else (self.q_norm.weight, self.k_norm.weight)
-        mixed = attend(self.heads, rotary, self.qkv(self.norm(x)), *weights, mask=mask, past=past)
+        mixed = attend(
+            self.heads, rotary, self.qkv(self.norm(x, input_type(x))), *weights, documents=documents, past=past
+        )
         return F.dropout(self.out(mixed), self.dropout, self.training)
 
 
@@ -92,7 +96,7 @@ class DenseBranch(nn.Module):
 
     @stateless
     def forward(self, x: Tensor) -> Tensor:
-        a, b = self.up(self.norm(x)).chunk(2, dim=-1)
+        a, b = self.up(self.norm(x, input_type(x))).chunk(2, dim=-1)
         return F.dropout(self.out(F.silu(a) * b), self.dropout, self.training)
 
 
@@ -165,7 +169,7 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor, context: ForwardContext) -> Tensor:
         with record_function("raymoe.attention"):
-            return self.attention(x, context.rotary, context.mask, context.cache and context.cache.attention)
+            return self.attention(x, context.rotary, context.documents, context.cache and context.cache.attention)
 
     def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         with record_function("raymoe.mlp"):
@@ -189,21 +193,22 @@ class Decoder(nn.Module):
     ) -> ModelOutput:
         """`inputs` are [B, L] ids, and `padding` is true at pads. Only a `step` drops layers.
 
-        An input attends only to those with its number in `documents`.
+        An input attends only to the run of its own number in `documents`.
         """
-        if padding is not None:  # real tokens first, so that attention needs no mask
-            padding, order = padding.to(torch.uint8).sort(dim=1, stable=True)
-            padding = padding.bool()
-            inputs = inputs.gather(1, order).masked_fill(padding, 0)
-            documents = None if documents is None else documents.gather(1, order)
+        order, numbers = None, None if documents is None else on_host(documents)
+        if padding is not None and ((pads := on_host(padding).bool())[:, :-1] > pads[:, 1:]).any():
+            pads, order = pads.sort(dim=1, stable=True)  # real tokens first, so that attention needs no mask
+            numbers = None if numbers is None else numbers.gather(1, order)
+            padding, order = to_device(pads, inputs.device), to_device(order, inputs.device)
+            inputs = inputs.gather(1, order)
+        inputs = inputs if padding is None else inputs.masked_fill(padding.bool(), 0)
         x = F.embedding(inputs, self.embedding.weight)
         rotary = rotary_tables(x.shape[1], self.config.head_width, self.config.rope_theta, x)
         # Rotary positions are relative, so they need not start again with each document.
-        mask = None if documents is None else (documents[:, None, :, None] == documents[:, None, None, :]).tril()
-        context = ForwardContext(rotary, padding, mask)
+        context = ForwardContext(rotary, padding, None if numbers is None else Documents(numbers))
         x = self._through(x, {block: context for block in self._blocks if self.runs(block.layer, step)})
-        if padding is not None:
-            x = x.masked_fill(padding[..., None], 0).take_along_dim(order.argsort(dim=1)[..., None], dim=1)
+        x = x if padding is None else x.masked_fill(padding.bool()[..., None], 0)
+        x = x if order is None else x.take_along_dim(order.argsort(dim=1)[..., None], dim=1)
         return ModelOutput(x, self.head or self.embedding)
 
     def _through(self, x: Tensor, blocks: dict[Block, ForwardContext]) -> Tensor:

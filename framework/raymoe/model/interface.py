@@ -52,7 +52,7 @@ def adaptable_matrices(model: nn.Module) -> dict[str, Matrix]:
     """By the names of their parameters. A subclass of `nn.Linear` may compute anything, so is left out."""
     inside = {module for block in blocks_of(model) for module in block.modules()}
     inside -= {module for layer in moe_layers(model) for module in layer.chooser.modules()}
-    found = {}
+    found: dict[str, Matrix] = {}
     for path, module in model.named_modules():
         if module in inside and isinstance(module, RoutedExperts):
             found |= {

@@ -1,6 +1,7 @@
 """The routed experts, in stacked weights on any number of workers, and the shared ones."""
 
 import copy
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,10 +16,11 @@ from torch.profiler import record_function
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.lora import factor_names
 from raymoe.config.seeds import derive_seed
-from raymoe.moe.dispatch import Dispatcher, ExpertTable, Routes
+from raymoe.moe.dispatch import Dispatched, Dispatcher, ExpertTable
 from raymoe.moe.plan import plan_routes
-from raymoe.ops.experts import Kernel, choose_kernel
-from raymoe.ops.linear import Linear, as_operand, compute_type, linear
+from raymoe.ops.experts import Kernel, as_operands, choose_kernel
+from raymoe.ops.experts.routes import RoutingPlan, without_tail
+from raymoe.ops.linear import Linear, as_operand, compute_type, input_type, linear
 from raymoe.parallel.mesh import ExpertShard
 from raymoe.parallel.meter import Meter
 
@@ -26,12 +28,12 @@ from raymoe.parallel.meter import Meter
 _LAYERS_BUILT: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
-def _under_present_autocast(function: Callable[[], Tensor], device: str) -> Callable[[], Tensor]:
+def _under_present_autocast(function: Callable[[], Tensor], device: str, dtype: torch.dtype) -> Callable[[], Tensor]:
     enabled = torch.is_autocast_enabled(device)
 
     def call() -> Tensor:
         with torch.autocast(device, enabled=enabled):  # as a decorator, it would stop torch.compile
-            return function()
+            return function().to(dtype)
 
     return call
 
@@ -50,6 +52,8 @@ class RoutedExperts(ExpertShard):
     projections: dict[str, str]  # the names of the stacks of matrices, by their side: "in" and "out"
     is_transposed = False  # whether they are stored as [E, inputs, outputs]
     lora_scale: float
+    spare = 0  # how many of the others' experts this worker may borrow for a pass
+    loan_price: int | None = None
 
     def hold(self, experts: int, kernel: str, overlap: bool = True) -> None:
         """Not in `__init__`, since a module that exists already may become one of these."""
@@ -61,13 +65,13 @@ class RoutedExperts(ExpertShard):
     def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
         raise NotImplementedError
 
-    def factors(self, dtype: torch.dtype) -> dict[str, Tensor]:
+    def factors(self) -> dict[str, Tensor]:
         """LoRA's, as a kernel names them."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for side, name in self.projections.items():
             a, b = (getattr(self, each, None) for each in factor_names(name))
             if a is not None and b is not None:
-                found |= {f"a_{side}": a.to(dtype), f"b_{side}": (b * self.lora_scale).to(dtype)}
+                found |= {f"a_{side}": a, f"b_{side}": b * self.lora_scale}
         return found
 
     def shard(self, group: ProcessGroup | None) -> None:
@@ -115,43 +119,68 @@ class RoutedExperts(ExpertShard):
     ) -> Tensor:
         """For each of [T, D] tokens, the sum of the outputs of its [T, K] different experts, times its [T, K] gates.
 
-        `served` are the flat indices of the requests that capacity has left. `meanwhile` gives [T, D] more to add, and
-        runs while the tokens travel.
+        `served` is true at the requests that capacity has left. `meanwhile` gives [T, D] more to add, and runs while
+        the tokens travel.
         """
         if expert_ids.dim() != 2 or expert_ids.shape != gates.shape or tokens.shape[:-1] != expert_ids.shape[:1]:
             shapes = ", ".join(str(tuple(each.shape)) for each in (tokens, expert_ids, gates))
             raise ValueError(f"tokens, expert_ids and gates must be [T, width], [T, K] and [T, K], not {shapes}.")
         dtype = compute_type(tokens)
-        meanwhile = _under_present_autocast(meanwhile, tokens.device.type) if meanwhile else None
+        meanwhile = _under_present_autocast(meanwhile, tokens.device.type, dtype) if meanwhile else None
 
-        def compute(routes: Routes, *weights: Tensor) -> Tensor:
-            self.meter.routes += len(routes.gates)
-            return kernel(*routes, **dict(zip(named, weights, strict=True)))
+        def compute(x: Tensor, gates: Tensor, plan: RoutingPlan, *weights: Tensor) -> Tensor:
+            self.meter.routes += plan.counts.sum() if plan.has_tail else len(gates)
+            return kernel(x, gates, plan, **dict(zip(named, weights, strict=True)))
 
         with torch.autocast(tokens.device.type, enabled=False), record_function("raymoe.experts"):
             x = tokens.to(dtype).contiguous()
             kernel, named, takes_parts = self.computation(tokens.device, dtype)
-            stacks = list(named.values())
-            gates = gates.to(torch.promote_types(dtype, torch.float32))
-            if self.group is None:
-                plan, request = plan_routes(expert_ids, len(self.ids), served)
-                y = compute(Routes(x, gates.flatten().index_select(0, request), plan), *stacks)
-                return y + meanwhile() if meanwhile else y
+            gates, stacks = gates.to(torch.promote_types(dtype, torch.float32)), list(named.values())
+            if self.group is not None:
+                dispatcher = Dispatcher(self.group, self.table, self.meter, self._ordinal, self.spare, self.loan_price)
+                sent = dispatcher.dispatch(x, expert_ids, gates, served, anchors=stacks)
+                return self._together(dispatcher, sent, compute, stacks, self.overlap and takes_parts, meanwhile)
+            plan, request = plan_routes(expert_ids, len(self.ids), served)
+            if not x.is_cuda:
+                request, plan = without_tail(request, plan)
+            gates = gates.masked_fill(~served.view_as(gates), 0) if served is not None and plan.has_tail else gates
+            y = compute(x, gates.flatten().index_select(0, request), plan, *stacks)
+            return y + meanwhile() if meanwhile else y
 
-            dispatcher = Dispatcher(self.group, self.table, self.meter, self._ordinal)
-            sent = dispatcher.dispatch(x, expert_ids, gates, served, anchors=stacks)
-            if not (self.overlap and takes_parts):  # one pass over the experts, with matmuls as large as they can be
-                more = meanwhile() if meanwhile else None
-                results, y = compute(sent.wait(with_staying=True), *stacks).split([sum(sent.rows_in), len(x)])
-                add_results, y = dispatcher.combine(sent, results), y.clone()
-            else:  # half of the routes that stay here hide the journey out, and the other half the journey back
-                held, half = len(self.ids), (len(self.ids) + 1) // 2
-                whole, early, late = zip(*(_WholeAndParts.apply(stack, half) for stack in stacks), strict=True)
-                y = compute(sent.stays(0, half), *early)
-                more = meanwhile() if meanwhile else None
-                add_results = dispatcher.combine(sent, compute(sent.wait(), *whole))
-                y = y + compute(sent.stays(half, held), *late) if half < held else y.clone()
-            return add_results(y if more is None else y.add_(more))
+    def _together(
+        self,
+        dispatcher: Dispatcher,
+        sent: Dispatched,
+        compute: Callable[..., Tensor],
+        stacks: list[Tensor],
+        overlap: bool,
+        meanwhile: Callable[[], Tensor] | None,
+    ) -> Tensor:
+        """With `overlap`, half of the routes that stay here hide the journey out, and the other half the journey back.
+
+        Without, there is one pass over the experts, with matmuls as large as they can be.
+        """
+        held, loans = len(self.ids), sent.sizes.loans
+        # Among many workers, so few routes stay that halving them would cost more in sums than it hides.
+        half, lent = held if dispatcher.group.size() > 4 else (held + 1) // 2, dispatcher.lent(loans)
+        whole, early, late, leaving = zip(*(_WholeAndParts.apply(stack, half, lent) for stack in stacks), strict=True)
+        lending = dispatcher.lend(loans, leaving, [stack.requires_grad for stack in stacks]) if loans else None
+        parts = [compute(*sent.staying.of_slots(0, half), *early)] if overlap else []
+        parts += [meanwhile()] if meanwhile else []
+        arrived, borrowed = sent.wait(with_staying=not overlap), lending.wait() if lending else ()
+        slots = held + (len(borrowed[0]) if borrowed else 0)
+        results = compute(*arrived.of_slots(0, held), *whole)
+        if sum(arrived.counts[held:]):
+            results = results + compute(*arrived.of_slots(held, slots), *borrowed)
+        if not overlap:
+            results, own = results.split([sum(sent.sizes.rows_in), len(sent.staying.rows)])
+            parts.append(own)
+        add_results = dispatcher.combine(sent, results, anchors=borrowed)
+        if overlap and half < held:
+            parts.append(compute(*sent.staying.of_slots(half, held), *late))
+        if overlap and sum(sent.staying.counts[held:]):
+            parts.append(compute(*sent.staying.of_slots(held, slots), *borrowed))
+        return add_results(functools.reduce(torch.add, parts))
 
 
 class Experts(RoutedExperts):
@@ -171,31 +200,39 @@ class Experts(RoutedExperts):
             draw_(self.w_out.detach()[slot], derive_seed(seed, "out", expert), output_gain)
 
     def computation(self, device: torch.device, dtype: torch.dtype) -> Computation:
-        stacks = {"w_in": as_operand(self.w_in, dtype), "w_out": as_operand(self.w_out, dtype)}
-        return Computation(choose_kernel(self.kernel, device, dtype, len(self.ids)), stacks | self.factors(dtype))
+        stacks = {"w_in": self.w_in, "w_out": self.w_out} | self.factors()
+        kernel = choose_kernel(self.kernel, device, dtype, stacks)
+        return Computation(kernel, as_operands(kernel, stacks, dtype))
 
 
 class _WholeAndParts(torch.autograd.Function):
-    """A stack, and its two parts. Their gradients are added into the kernel's fresh one for the whole, with no copy."""
+    """A stack, its two halves and copies of some experts. Their gradients are added into that of the whole."""
 
     @staticmethod
-    def forward(ctx: Any, stack: Tensor, cut: int) -> tuple[Tensor, ...]:
-        return stack.view_as(stack), stack[:cut], stack[cut:]
+    def forward(ctx: Any, stack: Tensor, cut: int, some: list[int]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.cut, ctx.some, ctx.shape = cut, some, stack.shape
+        copies = torch.stack([stack[each] for each in some]) if some else stack.new_empty(0, *stack.shape[1:])
+        return stack.view_as(stack), stack[:cut], stack[cut:], copies
 
     @staticmethod
-    def backward(ctx: Any, whole: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():
-            return whole + torch.cat([first, second]), None
-        whole[: len(first)] += first
-        whole[len(first) :] += second
-        return whole, None
+    def backward(ctx: Any, whole: Tensor | None, *parts: Tensor | None) -> tuple[Tensor | None, ...]:
+        *halves, copies = parts
+        pairs: list[Any] = [*zip((slice(ctx.cut), slice(ctx.cut, None)), halves, strict=True)]
+        pairs += zip(ctx.some, () if copies is None else copies, strict=False)
+        whole = whole.clone() if whole is not None and torch.is_grad_enabled() else whole
+        for where, part in pairs:
+            if part is not None:
+                whole = part.new_zeros(ctx.shape) if whole is None else whole
+                whole[where].add_(part)
+        return whole, None, None
 
 
 class _Projection(Linear):
     """Computes in the type of its input, as the routed experts do."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, as_operand(self.weight, compute_type(x)))
+        return linear(x, as_operand(self.weight, input_type(x)))
 
 
 class SharedExperts(nn.Module):

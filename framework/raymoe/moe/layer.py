@@ -24,10 +24,15 @@ class MoEStats:
 
     positions: int  # batch * length
     tokens: int  # the positions that are not pads
-    dropped: int  # requests that found their expert full
+    drops: Tensor | int  # requests that found their expert full
     load: Tensor  # [experts] int64 requests, dropped ones included
     entropy: Tensor  # of the router's scores in nats, summed over the tokens
     requests: Tensor  # [batch, experts] int64: the load by sequence
+
+    @property
+    def dropped(self) -> int:
+        """As a number, for which the host waits on a GPU."""
+        return int(self.drops)
 
 
 class MoELayer(nn.Module):
@@ -97,12 +102,11 @@ class MoELayer(nn.Module):
                 )
             if routing.skips:
                 real = routing.expert.flatten() < experts
-                served = real.nonzero().squeeze(1) if served is None else served[real[served]]
+                served = real if served is None else served & real
         shared = None if self.shared is None else functools.partial(self.shared, tokens)
         y = self._run_experts(tokens, routing.expert, routing.gates, served, shared)
         requests = routing.requests
-        asked = int(requests.sum()) if routing.skips else routing.expert.numel()
-        dropped = 0 if served is None else asked - len(served)
+        dropped = 0 if served is None else requests.sum() - served.sum()
         stats = MoEStats(batch * length, len(tokens), dropped, requests.sum(0), routing.entropy, requests)
         return pads.restore(y) if pads else y.view(x.shape), routing.aux_loss / max(len(tokens), 1), stats
 

@@ -6,7 +6,8 @@ Shapes are written with B sequences, L positions, T real tokens, D width, E expe
 import torch
 from torch import Tensor
 
-from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows
+from raymoe.ops.experts.routes import RoutingPlan, add_rows_, take_rows, without_tail
+from raymoe.ops.gpu import on_host, to_device
 
 
 def count(index: Tensor, bins: int) -> Tensor:
@@ -30,7 +31,7 @@ def within_capacity(
     precedence: Tensor | None = None,
     taken: Tensor | None = None,
 ) -> Tensor:
-    """The indices of the first `capacity` requests that each row makes of each expert, in rising order.
+    """True at the first `capacity` requests that each row makes of each expert.
 
     Request i is of sequence `row[i]`, for `expert[i]`. They are served in order, or as `precedence` lists them, after
     the [B, E] that are `taken` already.
@@ -39,18 +40,20 @@ def within_capacity(
     queue, request = (queue if precedence is None else queue[precedence]).sort(stable=True)
     request = request if precedence is None else precedence[request]
     place = torch.empty_like(request).index_copy_(0, request, place_in_group(queue, experts * rows))
-    return ((place if taken is None else place + taken[row, expert]) < capacity).nonzero().squeeze(1)
+    return (place if taken is None else place + taken[row, expert]) < capacity
 
 
 def plan_routes(expert_ids: Tensor, experts: int, served: Tensor | None = None) -> tuple[RoutingPlan, Tensor]:
-    """Sorts the [T, K] requests by expert: all, or those whose flat indices are `served`.
+    """Sorts the [T, K] requests by expert: all, or with a tail of those where `served` is false.
 
     Returns the plan, and the flat index of the request behind each of its routes.
     """
     wanted, top_k = expert_ids.flatten(), expert_ids.shape[1]
-    ordered, request = (wanted if served is None else wanted[served]).sort(stable=True)
-    request = request if served is None else served[request]
-    return RoutingPlan(request // top_k, count(ordered, experts), top_k), request
+    wanted = wanted if served is None else wanted.masked_fill(~served.flatten(), experts)
+    request = wanted.to(torch.int16 if experts < 2**15 else torch.int32).argsort(
+        stable=True
+    )  # fewer passes of a radix sort
+    return RoutingPlan(request // top_k, count(wanted, experts + 1)[:-1], top_k, served is not None), request
 
 
 def embedding_to_padding(x: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class PadRemover:
     def __init__(self, mask: Tensor) -> None:
         mask = torch.as_tensor(mask)
         self._shape = mask.shape
-        self._real = (mask.reshape(-1) == 0).nonzero().squeeze(1)
+        self._real = to_device((on_host(mask).reshape(-1) == 0).nonzero().squeeze(1), mask.device)
 
     def remove(self, x: Tensor) -> Tensor:
         """[*mask.shape, ...] to [real rows, ...], in order."""
@@ -98,12 +101,11 @@ class TruncatingDispatcher:
         batch, length, experts = requests.shape
         capacity = int(capacity)
         row, position, expert = requests.nonzero(as_tuple=True)
-        token = row * length + position
-        served = (token * experts + expert)[
-            within_capacity(expert, row, rows=batch, experts=experts, capacity=capacity)
-        ]
+        served = torch.zeros_like(requests, dtype=torch.bool)
+        served[row, position, expert] = within_capacity(expert, row, rows=batch, experts=experts, capacity=capacity)
         every_expert = torch.arange(experts, device=requests.device).expand(batch * length, experts)
         plan, request = plan_routes(every_expert, experts, served)
+        request, plan = without_tail(request, plan)
         row, expert = plan.token // length, request % experts
         self._token, self._expert = plan.token, expert
         self._slot = (row * experts + expert) * capacity + place_in_group(expert * batch + row, experts * batch)

@@ -1,7 +1,6 @@
-"""Causal grouped-query attention, from the fused projection to the mixed values. csrc/attention.c is the kernel."""
+"""Our decoder's attention, from the fused projection to the mixed values: QK-norm, rotary positions, and mixing."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,12 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raymoe.ops import backward_through, library
-from raymoe.ops.norm import rms_norm
+from raymoe.ops import backward_through, gpu
+from raymoe.ops.mixing import Documents, Native, NativeMixing, mix, native_shares, plain_mix
+from raymoe.ops.norm import WIDEST_FUSED, fused_norm, fused_norm_backward, rms_norm
 from raymoe.ops.rotary import Rotary, rotate
-from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
-
-QUERIES = 64  # in a block, as in attention.c
 
 
 class Heads(NamedTuple):
@@ -22,6 +19,10 @@ class Heads(NamedTuple):
     shared: int  # of keys, and of values
     width: int
     eps: float
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """[B, L, (queries + 2 * shared) * width] to three views of [B, L, heads, width]."""
+        return qkv.unflatten(-1, (-1, self.width)).split([self.queries, self.shared, self.shared], dim=-2)
 
 
 @dataclass
@@ -47,100 +48,77 @@ def attend(
     rotary: Rotary,
     qkv: Tensor,
     *weights: Tensor,
-    mask: Tensor | None = None,
+    documents: Documents | None = None,
     past: KeysAndValues | None = None,
 ) -> Tensor:
-    """`plain_attend`, by the C kernel where that can run."""
-    per_head = all(len(weight) == heads.width for weight in weights)
-    if mask is None and past is None and per_head and (shares := _native_shares(qkv, *rotary, *weights)):
-        return _NativeAttention.apply(heads, rotary, shares, qkv, *weights)
-    return plain_attend(heads, rotary, qkv, *weights, mask=mask, past=past)
+    """To [B, L, queries * width]. Each norm is as wide as its weight."""
+    if past is not None:
+        return _after(past, *prepare(heads, rotary, qkv, *weights)).flatten(2)
+    if all(len(weight) == heads.width for weight in weights) and (shares := native_shares(qkv, *rotary, *weights)):
+        plain, eps = functools.partial(plain_attend, heads, rotary, documents=documents), heads.eps if weights else None
+        call = Native(heads.split, plain, shares, documents, rotary=rotary, eps=eps)
+        return NativeMixing.apply(call, qkv, *weights).flatten(2)
+    # The documents differ with each batch, and would be compiled anew.
+    mixing = torch.compiler.disable(mix) if documents and torch.compiler.is_compiling() else mix
+    return mixing(*prepare(heads, rotary, qkv, *weights), documents).flatten(2)
 
 
 def plain_attend(
-    heads: Heads,
-    rotary: Rotary,
-    qkv: Tensor,
-    *weights: Tensor,
-    mask: Tensor | None = None,
-    past: KeysAndValues | None = None,
+    heads: Heads, rotary: Rotary, qkv: Tensor, *weights: Tensor, documents: Documents | None = None
 ) -> Tensor:
-    """[B, L, (queries + 2 * shared) * width] to [B, L, queries * width]. Each norm is as wide as its weight."""
-    q, k, v = qkv.split([heads.queries * heads.width, heads.shared * heads.width, heads.shared * heads.width], dim=-1)
+    return plain_mix(*plain_prepare(heads, rotary, qkv, *weights), documents).flatten(2)
+
+
+def prepare(heads: Heads, rotary: Rotary, qkv: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The normed and rotated queries and keys, and the values."""
+    if gpu.fuses(qkv) and heads.queries * heads.width <= WIDEST_FUSED:
+        return _FusedPreparation.apply(heads, rotary, qkv.contiguous(), *weights)
+    return plain_prepare(heads, rotary, qkv, *weights)
+
+
+def plain_prepare(heads: Heads, rotary: Rotary, qkv: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = heads.split(qkv)
     if weights:
         q, k = (
-            rms_norm(part.unflatten(-1, (-1, len(w))), w, heads.eps) for part, w in zip((q, k), weights, strict=True)
+            rms_norm(part.flatten(2).unflatten(-1, (-1, len(w))), w, heads.eps).view(part.shape)
+            for part, w in zip((q, k), weights, strict=True)
         )
-    q, k, v = (part.flatten(2).unflatten(-1, (-1, heads.width)) for part in (q, k, v))  # [B, L, heads, width]
-    q, k, v = (part.transpose(1, 2) for part in (rotate(q, rotary), rotate(k, rotary), v))
-    causal = mask is None
-    if past is not None:
-        earlier, (k, v) = past.length, past.extend(k, v)
-        causal = earlier == 0  # `is_causal` lines the first query up with the first key
-        if earlier and q.shape[2] > 1:
-            mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(earlier)
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=heads.queries != heads.shared)
-    return mixed.transpose(1, 2).flatten(2)
+    return rotate(q, rotary), rotate(k, rotary), v
 
 
-def _native_shares(qkv: Tensor, *others: Tensor) -> list[list[int]] | None:
-    """Each thread's sequences, or None where the C kernel cannot run or would be the slower one."""
-    if torch.compiler.is_compiling() or not all(t.is_cpu and t.dtype == torch.float32 for t in (qkv, *others)):
-        return None
-    batch, length, features = qkv.shape
-    shares = split_jobs([length] * batch, length * features, qkv.device)
-    return shares if keeps_threads_busy(shares) and library.available() else None
+def _after(past: KeysAndValues, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    earlier, (k, v), mask = past.length, past.extend(k.transpose(1, 2), v.transpose(1, 2)), None
+    if earlier and q.shape[1] > 1:  # `is_causal` lines the first query up with the first key
+        mask = torch.ones(q.shape[1], k.shape[2], dtype=torch.bool, device=q.device).tril(earlier)
+    options = {"is_causal": earlier == 0, "enable_gqa": q.shape[2] != k.shape[1]}
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, **options).transpose(1, 2)
 
 
-class _NativeAttention(torch.autograd.Function):
-    """Keeps only the projection, the result and each softmax's total. `weights` are the per-head norms', or none."""
+class _FusedPreparation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Heads, rotary: Rotary, qkv: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.heads, ctx.rotary = heads, rotary
+        ctx.save_for_backward(qkv, *weights)
+        *raw, v = heads.split(qkv)
+        results = [part.new_empty(part.shape) for part in raw]
+        for part, weight, out in zip(raw, weights or (None, None), results, strict=True):
+            fused_norm(part.flatten(0, 1), weight, rotary, heads.eps, out)
+        return *results, v
 
     @staticmethod
-    def forward(
-        ctx: Any, heads: Heads, rotary: Rotary, shares: list[list[int]], qkv: Tensor, *weights: Tensor
-    ) -> Tensor:
-        batch, length, features = qkv.shape
-        assert features == (heads.queries + 2 * heads.shared) * heads.width  # the C code trusts its pointers
-        assert rotary.cos.shape == (length, 1, heads.width) and all(w.shape == (heads.width,) for w in weights)
-        ctx.heads, ctx.rotary, ctx.shares = heads, rotary, shares
-        mixed = qkv.new_empty(batch, length, heads.queries * heads.width)
-        log_total = qkv.new_empty(batch, heads.queries, length)
-        ctx.save_for_backward(qkv, mixed, log_total, *weights)
-
-        def work(rows: list[int]) -> None:
-            call = _caller("attention_forward", ctx, qkv, mixed, log_total, *weights)
-            for row in rows:
-                call(row)
-
-        run_shares(work, shares)
-        return mixed
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, _, _, *weights = saved = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        heads, (qkv, *weights) = ctx.heads, ctx.saved_tensors
         if torch.is_grad_enabled():
-            plain = functools.partial(plain_attend, ctx.heads, ctx.rotary)
-            return None, None, None, *backward_through(plain, (qkv, *weights), grad)
-        grad, grad_qkv = grad.resolve_neg().contiguous(), qkv.new_empty(qkv.shape)
 
-        def work(rows: list[int]) -> Tensor:
-            call = _caller("attention_backward", ctx, *saved)
-            grad_weights = qkv.new_zeros(len(rows), 2, ctx.heads.width)
-            for row, of_row in zip(rows, grad_weights, strict=True):
-                call(row, grad[row], grad_qkv[row], of_row)
-            return grad_weights.sum(0)
+            def joined(*given: Tensor) -> Tensor:
+                return torch.cat(plain_prepare(heads, ctx.rotary, *given), dim=2)
 
-        grad_weights = functools.reduce(Tensor.add_, run_shares(work, ctx.shares))
-        return None, None, None, grad_qkv, *grad_weights[: len(weights)]
-
-
-def _caller(
-    name: str, ctx: Any, qkv: Tensor, mixed: Tensor, log_total: Tensor, *weights: Tensor
-) -> Callable[..., None]:
-    length, (queries, shared, width, eps) = qkv.shape[1], ctx.heads
-    scratch = qkv.new_zeros(length * (4 * width + 2 * QUERIES))
-    norms = [weight.contiguous() for weight in weights] if weights else (None, None)
-    constants = length, queries, shared, width, float(eps), *ctx.rotary, *norms
-    return lambda row, *more: library.call(
-        name, *constants, qkv[row].contiguous(), mixed[row], log_total[row], scratch, *more
-    )
+            return None, None, *backward_through(joined, (qkv, *weights), torch.cat(grads, dim=2))
+        grad_qkv = torch.empty_like(qkv)
+        raw, into = (heads.split(each.flatten(0, 1)) for each in (qkv, grad_qkv))
+        into[2].copy_(grads[2].flatten(0, 1))
+        grad_weights = [
+            fused_norm_backward(raw[at], weight, ctx.rotary, heads.eps, grads[at], into[at])
+            for at, weight in enumerate(weights or (None, None))
+        ]
+        return None, None, grad_qkv, *grad_weights[: len(weights)]

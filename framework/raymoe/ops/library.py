@@ -8,23 +8,27 @@ import platform
 import shlex
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raymoe.config import ConfigError
 from raymoe.storage import StoragePath, node_scratch
 
 SOURCES = Path(__file__).parent / "csrc"
 FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fno-math-errno -fopenmp-simd -shared -fPIC"
+NOT_X86 = "it needs an x86 processor with AVX2"
+
+_told: set[str] = set()
 
 
 @functools.cache
 def build(flags: str = FLAGS) -> ctypes.CDLL | str:
     """The library, or the reason why there is none."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return "it needs an x86 processor with AVX2"
+        return NOT_X86
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *flags.split()]
     try:
         with tempfile.TemporaryDirectory(prefix="raymoe-") as folder:
@@ -34,8 +38,12 @@ def build(flags: str = FLAGS) -> ctypes.CDLL | str:
                 subprocess.run([*compiler, *sources, "-lm", "-o", built], check=True, capture_output=True)
                 library.write_bytes(built.read_bytes())
             return ctypes.CDLL(str(library))
-    except (OSError, subprocess.CalledProcessError) as error:
+    except OSError as error:
         return f"it needs a C compiler ({error})"
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in said if "error" in line), said[-1] if said else f"exit code {error.returncode}")
+        return f"it needs a C compiler, and {compiler[0]} failed ({cause.strip()[:300]})"
 
 
 def _cache() -> StoragePath | None:
@@ -56,7 +64,44 @@ def _digest(compiler: list[str]) -> str:
 
 
 def available() -> bool:
+    if notice := complaint():
+        warnings.warn(notice, stacklevel=2)
     return not isinstance(build(), str)
+
+
+def complaint() -> str | None:
+    """What went wrong with the build, the first time that it is asked."""
+    built = build()
+    if isinstance(built, str) and built != NOT_X86:
+        text = f"The fast CPU kernels are off, and PyTorch's operators stand in: building them failed, as {built}."
+    elif not isinstance(built, str) and _bf16_kind(built) < 0:
+        text = "This CPU's bf16 instructions failed raymoe's check, so products in bf16 run at the speed of fp32."
+    else:
+        return None
+    known = text in _told
+    _told.add(text)
+    return None if known else text
+
+
+@functools.cache
+def _bf16_kind(built: ctypes.CDLL) -> int:
+    return built.choose_bf16()
+
+
+def has_bf16() -> bool:
+    return not isinstance(built := build(), str) and _bf16_kind(built) > 0
+
+
+def blas_is_faster() -> bool:
+    """For large fp32 products. PyTorch's BLAS is Intel's, which takes its fastest code only on their processors."""
+    return isinstance(built := build(), str) or bool(built.is_intel())
+
+
+def reads(*tensors: Tensor, types: tuple[torch.dtype, ...] = (torch.float32,)) -> bool:
+    """By exact class, since a fake or sharded tensor has no memory of its own to point at."""
+    if torch.compiler.is_compiling():
+        return False
+    return all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype in types for t in tensors) and available()
 
 
 def call(name: str, *arguments: int | float | Tensor | None) -> None:

@@ -6,13 +6,14 @@ and pass its rows between their caches. Each thread of the pool takes a share of
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
 
 T = TypeVar("T")
+Jobs = TypeVar("Jobs")
 
 MOST_SHARES = 8  # each sums into a buffer of its own
 LEAST_WORK = 2**24  # multiply-adds in a share, below which waking a thread costs more than it saves
@@ -36,18 +37,26 @@ def split_jobs(sizes: list[int], unit_work: int, device: torch.device) -> list[l
     return [list(range(len(sizes)))]
 
 
-def keeps_threads_busy(shares: list[list[int]]) -> bool:
+def row_bands(rows: int, unit_work: int) -> list[slice]:
+    """Equal shares of a matrix's rows."""
+    count = len(
+        split_jobs([-(-rows // torch.get_num_threads())] * torch.get_num_threads(), unit_work, torch.device("cpu"))
+    )
+    return [slice(rows * band // count, rows * (band + 1) // count) for band in range(count)]
+
+
+def keeps_threads_busy(shares: Sized) -> bool:
     """Whether one thread for each share, which is all that the C kernels use, leaves few enough idle."""
     return torch.get_num_threads() <= 2 * len(shares)
 
 
-def run_shares(work: Callable[[list[int]], T], shares: list[list[int]]) -> list[T]:
+def run_shares(work: Callable[[Jobs], T], shares: list[Jobs]) -> list[T]:
     """Calls `work(jobs)` for each share, with no gradients. PyTorch's own threads are divided between the calls."""
     if len(shares) == 1:
         return [work(shares[0])]
     inference = torch.is_inference_mode_enabled()
 
-    def run(jobs: list[int]) -> T:
+    def run(jobs: Jobs) -> T:
         with torch.inference_mode(inference), torch.no_grad():
             return work(jobs)
 

@@ -26,6 +26,7 @@ class SendBuffer(NamedTuple):
     rows: Tensor
     send_splits: list[int]  # rows for each worker of the group
     receive_splits: list[int]  # rows from each
+    learns: bool = True  # or else no gradient travels back. All workers must agree
 
 
 class AllToAll:
@@ -70,7 +71,7 @@ class _Transfer:
 
     def __init__(self, buffers: Sequence[SendBuffer], group: ProcessGroup, meter: Meter) -> None:
         self.splits = [(buffer.send_splits, buffer.receive_splits) for buffer in buffers]
-        self.floating = [buffer.rows.is_floating_point() for buffer in buffers]
+        self.floating = [buffer.learns and buffer.rows.is_floating_point() for buffer in buffers]
         self.group, self.meter = group, meter
         self.arriving: list[Tensor] = []
         self.pending: list[dist.Work] = []
@@ -113,8 +114,11 @@ class _Send(torch.autograd.Function):
 class _Receive(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transfer: _Transfer, _ticket: Tensor) -> tuple[Tensor, ...]:
-        ctx.transfer = transfer
-        return transfer.receive()
+        ctx.transfer, arrived = transfer, transfer.receive()
+        ctx.mark_non_differentiable(
+            *(rows for rows, floating in zip(arrived, transfer.floating, strict=True) if not floating)
+        )
+        return arrived
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:

@@ -148,9 +148,8 @@ def clip_grad_norm(model: nn.Module, max_norm: float | None, layout: Layout) -> 
 
         parts += parts_and_copies(spread, layout)
     squares = torch.zeros((), dtype=torch.float64, device=next(model.parameters()).device)
-    if parts:
-        norms = torch.stack([_norm(part) for part, _ in parts]).double()
-        squares += (norms.square() / norms.new_tensor([copies for _, copies in parts])).sum()
+    for copies in sorted({copies for _, copies in parts}):
+        squares += torch.stack([_norm(part) for part, each in parts if each == copies]).square().sum() / copies
     norm = math.sqrt(layout.sum(squares).item())
     if max_norm is not None and max_norm < norm < math.inf:
         for grad, _ in held:

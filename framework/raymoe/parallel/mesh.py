@@ -1,5 +1,7 @@
 """The one device mesh: which workers share a copy of the experts, and which hold the same ones."""
 
+import functools
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -23,6 +25,7 @@ class Layout:
             raise ConfigError(f"{self.workers} workers do not divide into expert groups of {expert}.")
         self.expert, self.replicas = expert, self.workers // expert
         self.mesh: DeviceMesh | None = None
+        self._timeout = timeout
         if self.workers > 1:
             ranks = torch.arange(self.workers, device="cpu").view(self.replicas, expert)
             # `init_device_mesh` would reuse the world group, where tokens would queue behind the gradients.
@@ -47,6 +50,17 @@ class Layout:
         if self.world_group is not None:
             dist.all_reduce(tensor, group=self.world_group)
         return tensor
+
+    def sum_on_host(self, numbers: Sequence[float]) -> list[float]:
+        """Over all workers, and never through a GPU, for which the host would wait."""
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if self.world_group is not None:
+            dist.all_reduce(tensor, group=self._host_group)
+        return tensor.tolist()
+
+    @functools.cached_property
+    def _host_group(self) -> ProcessGroup | None:
+        return dist.new_group(backend="gloo", timeout=self._timeout) if "nccl" in dist.get_backend() else None
 
 
 class ExpertShard(nn.Module):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ class Meter:
     def __init__(self) -> None:
         self.token_bytes = 0
         self.gradient_bytes = 0
-        self.routes = 0
+        self.routes: Any = 0  # a tensor, where only a GPU knows the number
         self._waited_s = 0.0
         self._gpu_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
@@ -37,7 +38,7 @@ class Meter:
             before, after = self._gpu_waits.pop(0)
             self._waited_s += before.elapsed_time(after) / 1000
 
-    def take(self) -> tuple[int, int, int, float]:
+    def take(self) -> tuple[int, int, Any, float]:
         """Token bytes, gradient bytes, routes computed and seconds waited since the last call."""
         self._collect_gpu_waits()
         taken = self.token_bytes, self.gradient_bytes, self.routes, self._waited_s

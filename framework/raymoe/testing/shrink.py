@@ -32,6 +32,7 @@ def shrink(config: Config) -> Config:
         "model.layer_drop": _noticeable(model.layer_drop),
         "model.moe.kernel": "looped" if model.moe.kernel == "looped" else "auto",  # the others have no fp64
         "parallel.bucket_mb": min(config.parallel.bucket_mb, 0.02),  # so that there are still several buckets
+        "parallel.loan_price": 0 if config.parallel.spare_experts else None,  # so that a few tokens are worth a loan
         "train.global_batch": config.cluster.workers * micro_batch * passes,
         "train.micro_batch": config.train.micro_batch and micro_batch,
         "train.precision": "fp64",

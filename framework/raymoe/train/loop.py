@@ -61,6 +61,10 @@ def _attempt(
     stop: Callable[[], bool],
 ) -> dict[str, Any] | None:
     """Returns None if the checkpoint that it loaded cannot train, and an earlier one is to be tried."""
+    # Now, so that the compiler's time is not counted as the first step's.
+    slow = library.complaint() if device.type == "cpu" and run.config.train.precision != "fp64" else None
+    for text in dict.fromkeys(filter(None, group.all_gather(slow))):
+        report(Notice(text))
     trainer = _trainer(run, device, group)
     checkpoints = Checkpoints(trainer, run.dir, group, history.sync if history else lambda: None, run.lock.check)
     try:
@@ -102,7 +106,7 @@ def _steps(
         start = time.perf_counter()
         with _traced(run.lock, step, layout.rank) if step == config.train.profile_step else nullcontext():
             result = trainer.step()
-        stopping, unsaved = layout.sum(torch.tensor([+stop(), +checkpoints.failed], device=trainer.device)).tolist()
+        stopping, unsaved = layout.sum_on_host([stop(), checkpoints.failed])
         if unsaved:
             checkpoints.wait()  # raises, on all workers at the same step
         speed.add(result.tokens, time.perf_counter() - start)
@@ -160,8 +164,6 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
     corpus = open_data(run, group)
     if device.type == "cpu":
         tune_allocator(config.parallel.shard)
-        if config.train.precision in ("auto", "fp32"):
-            library.build()  # now, so that the compiler's time is not counted as the first step's
     resuming = group.on_rank_zero(
         lambda: any(map(CheckpointStore(run.dir).is_committed, CheckpointStore(run.dir).steps()))
     )

@@ -12,7 +12,7 @@ from raymoe.config.seeds import derive_seed
 from raymoe.config.tuning import Tuning, tuning_of
 from raymoe.model.interface import adaptable_matrices
 from raymoe.moe.experts import RoutedExperts, draw_
-from raymoe.ops.linear import compute_type, linear
+from raymoe.ops.linear import linear
 
 
 def freeze(model: nn.Module, config: Config, dtype: torch.dtype) -> Callable[[nn.Module], None]:
@@ -52,5 +52,7 @@ def _add_factors(module: nn.Module, name: str, tuning: Tuning, config: Config, d
 
 
 def _add_update(scale: float, module: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
-    a, b = (getattr(module, name).to(compute_type(inputs[0])) for name in factor_names("weight"))
-    return torch.addmm(y.flatten(0, -2), linear(inputs[0], a).flatten(0, -2), b.T, alpha=scale).view(y.shape)
+    a, b = (getattr(module, name) for name in factor_names("weight"))
+    thin = linear(inputs[0], a).flatten(0, -2).to(y.dtype)
+    with torch.autocast(y.device.type, enabled=False):
+        return torch.addmm(y.flatten(0, -2), thin, b.to(y.dtype).T, alpha=scale).view(y.shape)

@@ -19,6 +19,7 @@ from raymoe.config.targets import Target
 from raymoe.data import Batch, Sampler, validation_order
 from raymoe.model.interface import ModelOutput
 from raymoe.moe.layer import MoELayer, MoEStats, collecting
+from raymoe.ops.gpu import on_host, to_device
 from raymoe.ops.loss import summed_cross_entropy
 from raymoe.parallel.mesh import Layout
 
@@ -39,7 +40,7 @@ class MicroBatch:
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> Self:
         def moved(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device)
+            return to_device(torch.from_numpy(array), device)
 
         scored = ~batch.padding if batch.unscored is None else ~(batch.padding | batch.unscored)
         return cls(
@@ -69,7 +70,7 @@ def cross_entropy(output: ModelOutput, batch: MicroBatch) -> Tensor:
     """In nats, summed over the scored targets."""
     hidden, targets = output.hidden.flatten(0, 1), batch.targets.flatten()
     if batch.scored_tokens < len(targets):
-        scored = batch.scored.flatten().nonzero().squeeze(1)
+        scored = to_device(on_host(batch.scored).flatten().nonzero().squeeze(1), targets.device)
         hidden, targets = hidden.index_select(0, scored), targets[scored]
     if (weight := output.head_weight) is not None:
         return summed_cross_entropy(hidden, weight, targets)
@@ -152,7 +153,7 @@ def chosen_precision(precision: str, device: torch.device) -> str:
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
-    # The cache would hold a bf16 copy of every weight until the pass ends, in every memory mode.
+    # Its cache would last for one pass, and cannot serve a rerun. `casting_once` lasts for the step.
     return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
 
 

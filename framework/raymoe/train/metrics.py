@@ -69,11 +69,12 @@ def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str
         metrics |= {"objective": objective} | _extras(result, layout)
     sizes = [3 + layer.router.config.experts for layer in result.layers]
     counts = result.losses[0].new_zeros(sum(sizes), dtype=torch.float64)
-    rows = dict(zip(result.layers, counts.split(sizes), strict=True))
-    for layer, stats in result.stats:
-        rows[layer][:2] += counts.new_tensor([stats.tokens, stats.dropped])
-        rows[layer][2] += stats.entropy
-        rows[layer][3:] += stats.load
+    for layer, row in zip(result.layers, counts.split(sizes), strict=True):
+        if own := [stats for each, stats in result.stats if each is layer]:
+            row[0].add_(sum(stats.tokens for stats in own))
+            row[1].add_(sum(stats.drops for stats in own))
+            row[2].add_(torch.stack([stats.entropy for stats in own]).double().sum())
+            row[3:].add_(torch.stack([stats.load for stats in own]).sum(0))
     # The config counts the layers that this step dropped too, and only the layers know a model of the user's own.
     experts = sum(layer.router.config.experts for layer in result.layers)
     experts = experts if config.model.custom else config.model.moe_layers * config.model.moe.experts
@@ -139,7 +140,8 @@ class Speed:
     def take(self) -> dict[str, float]:
         """Means for one step. Every worker calls this."""
         table = torch.zeros(self._layout.workers, 4, dtype=torch.float64, device=self._device)
-        table[self._layout.rank] = table.new_tensor(self._totals) / self._steps
+        for cell, total in zip(table[self._layout.rank], self._totals, strict=True):
+            cell.add_(total).div_(self._steps)
         token_bytes, gradient_bytes, routes, waits = self._layout.sum(table).T.tolist()
         rate = self._tokens / self._seconds
         metrics = {"tokens_per_s": rate, "step_s": self._seconds / self._steps, "mfu": rate / self._peak_tokens_per_s}

@@ -17,7 +17,7 @@ from raymoe.model.interface import moe_layers
 from raymoe.moe.layer import Collected, MoELayer, collecting
 from raymoe.parallel.mesh import Layout
 from raymoe.run.checkpoint import model_tensors
-from raymoe.train.parallelize import shard_model
+from raymoe.train.sharding import shard_model
 
 BIAS_RATE = 1e-3  # DeepSeek-V3's
 

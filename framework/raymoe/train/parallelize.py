@@ -2,18 +2,15 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.compiler.config
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from raymoe.autodiff.recompute import recompute_grad
 from raymoe.config import Config, ConfigError, ModelConfig
-from raymoe.config.lora import is_factor
 from raymoe.config.seeds import derive_seed
 from raymoe.config.targets import Target
 from raymoe.hf.published import describe
@@ -21,11 +18,12 @@ from raymoe.hf.source import Source
 from raymoe.model.decoder import Block, Decoder
 from raymoe.model.initialize import materialize
 from raymoe.model.interface import blocks_of, branches_of, moe_layers
-from raymoe.moe.experts import RoutedExperts
 from raymoe.moe.layer import AuxLoss, MoELayer
 from raymoe.parallel.all_to_all import sending_once
 from raymoe.parallel.mesh import Layout
 from raymoe.train.lora import freeze
+from raymoe.train.loss import chosen_precision
+from raymoe.train.sharding import prefetch, shard_model
 
 if TYPE_CHECKING:  # it imports transformers
     from raymoe.hf.load import Loader
@@ -53,7 +51,8 @@ def _transformers_model(config: Config, source: Source) -> nn.Module:
         raise source.refusal("cannot keep packed documents apart. With data.isolate_documents, set data.packing=false.")
     whole = skeleton(with_vocab(source.config(), config.model.vocab))
     vars(whole)["reads_weights"] = describe(source).reads_weights
-    return adapt(whole, config.model.moe, config.model.capacity, precise=config.train.precision == "fp64")
+    options = {"precise": config.train.precision == "fp64", "our_attention": describe(source).takes_our_attention}
+    return adapt(whole, config.model.moe, config.model.capacity, **options)
 
 
 def _own_model(config: Config) -> nn.Module:
@@ -108,12 +107,22 @@ def build_model(
     fill = functools.partial(give_values, model, config, device, dtype, loader, pretrained)
     for layer in moe_layers(model):
         layer.experts.overlap &= config.parallel.overlap
+        layer.experts.spare, layer.experts.loan_price = config.parallel.spare_experts, config.parallel.loan_price
     if layout is None:
         fill(lambda block: None)
         return model
-    shard_model(model, layout, shard=config.parallel.shard, fill=fill)
+    in_bf16 = chosen_precision(config.train.precision, device) == "bf16"
+    shard_model(model, layout, shard=config.parallel.shard, in_bf16=in_bf16, fill=fill)
+    may_skip = config.model.layer_drop or config.model.depth.skip or config.model.custom
+    if (
+        config.parallel.shard
+        and layout.workers > 1
+        and in_bf16
+        and not (may_skip or config.model.memory == "reversible")
+    ):
+        prefetch(model)
     if config.train.compile:
-        _compile(model)
+        _compile(model, whole_graphs=isinstance(model, Decoder) and not config.data.isolate_documents)
     if config.model.memory == "recompute":
         _recompute(model, config.model.recompute, config.model.keep_delivered)
     return model
@@ -156,78 +165,6 @@ def give_values(
         materialize(model, config.seed, device, dtype, after_block)
 
 
-def shard_model(
-    model: nn.Module,
-    layout: Layout,
-    *,
-    shard: bool = False,
-    fill: Callable[[Callable[[nn.Module], None]], None] | None = None,
-) -> None:
-    """Spreads each layer's experts over the mesh's expert axis, and with `shard`, applies FSDP2.
-
-    `fill` gives a model on the meta device its values, and calls its argument with each block, so that only one is ever
-    whole.
-    """
-    shard = shard and layout.workers > 1
-    for layer in moe_layers(model):
-        layer.experts.shard(layout.expert_group)
-        if shard:
-            layer.experts.collective_group = layout.world_group
-    if shard:
-        _check_untied(model)
-
-    def after_block(block: nn.Module) -> None:
-        for branch in branches_of(block) if shard else ():  # each is gathered once for its backward, rerun or not
-            _fully_shard(branch, layout, reshard_after_forward=True)
-
-    if fill:
-        fill(after_block)
-    for block in () if fill else dict.fromkeys(blocks_of(model)):
-        after_block(block)
-    if shard:  # the loss reads the head after the model has returned
-        _fully_shard(model, layout, reshard_after_forward=False)
-
-
-def _fully_shard(unit: nn.Module, layout: Layout, **options: Any) -> None:
-    from torch.distributed.fsdp import FSDPModule, fully_shard
-    from torch.distributed.tensor import Shard
-
-    assert layout.mesh is not None and layout.world_group is not None
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is ever changed in place
-    stacks = [
-        module for module in unit.modules() if isinstance(module, RoutedExperts) and not isinstance(module, FSDPModule)
-    ]
-    whole = {each for experts in stacks if layout.replicas == 1 for each in experts.parameters()}
-    # The experts' factors of LoRA are small, and their rank need not divide.
-    whole |= {each for name, each in unit.named_parameters() if is_factor(name) and each.dim() == 3}
-    cuts = [each.shape[1] for experts in stacks for each in experts.parameters() if each not in whole]
-    if uneven := [rows for rows in cuts if rows % layout.replicas]:
-        raise ConfigError(f"An expert's {uneven[0]} rows cannot be sharded evenly over {layout.replicas} replicas.")
-    for experts in stacks if layout.replicas > 1 else ():
-        # Along each expert's rows, since a worker may hold fewer experts than there are replicas.
-        cut = {"reshard_after_forward": True, "shard_placement_fn": lambda _: Shard(1), "ignored_params": whole}
-        fully_shard(experts, mesh=layout.mesh["replica"], **cut)  # type: ignore[call-overload]
-    # FSDP takes no scalars, and a frozen vector may be a routing bias, which each worker moves.
-    small = (
-        each
-        for each in unit.parameters()
-        if not hasattr(each, "to_local") and sum(size > 1 for size in each.shape) <= 1
-    )
-    whole |= {each for each in small if not (each.dim() and each.requires_grad)}
-    world = DeviceMesh.from_group(layout.world_group, layout.mesh.device_type)
-    fully_shard(unit, mesh=world, ignored_params=whole, **options)
-
-
-def _check_untied(model: nn.Module) -> None:
-    """FSDP would make two weights of one that is in two of its units."""
-    units = {branch: None for block in blocks_of(model) for branch in branches_of(block)}
-    inside = {module for unit in units for module in unit.modules()}
-    outer = {each for module in model.modules() if module not in inside for each in module.parameters(recurse=False)}
-    held = [*outer, *(each for unit in units for each in unit.parameters())]
-    if len(set(held)) < len(held):
-        raise ConfigError("parallel.shard=true cannot cut a weight that a block shares with another part of the model.")
-
-
 def _recompute(model: nn.Module, which: str, keep_delivered: bool) -> None:
     """Activation checkpointing. It wraps the forward and not the module, so names stay and FSDP's hooks are outside."""
     blocks = [branches_of(block) for block in dict.fromkeys(blocks_of(model))]
@@ -246,7 +183,7 @@ def _recomputed(forward: Callable[..., Any], keep_delivered: bool, /, *args: Any
     return recompute_grad(sending_once(forward) if keep_delivered else forward)(*args, **kwargs)
 
 
-def _compile(model: nn.Module) -> None:
+def _compile(model: nn.Module, whole_graphs: bool) -> None:
     """Only the parts of blocks whose shapes never change."""
     parts = [
         part
@@ -259,4 +196,4 @@ def _compile(model: nn.Module) -> None:
         raise ConfigError("train.compile=true compiles the parts of a model's `blocks` that hold no MoE. It has none.")
     torch.compiler.config.recompile_limit += 4  # the limit is for the process, which may train many models
     for part in parts:
-        part.forward = torch.compile(part.forward, fullgraph=isinstance(model, Decoder), dynamic=False)
+        part.forward = torch.compile(part.forward, fullgraph=whole_graphs, dynamic=False)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from raymoe.autodiff.recompute import checking_later
 from raymoe.config import Config, TrainingError
 from raymoe.config.lora import is_factor
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, Sampler, make_sampler, set_samplers
 from raymoe.hf.source import Source
 from raymoe.model.interface import moe_layers
+from raymoe.ops.linear import casting_once
 from raymoe.parallel.gradients import GradientSync, clip_grad_norm
 from raymoe.parallel.mesh import Layout
 from raymoe.run.checkpoint import Progress, model_tensors
@@ -65,9 +67,11 @@ class Trainer:
         config, progress = self.config, self.progress
         progress.step += 1
         progress.position += config.train.global_batch
-        result = self.gradients(self.micro_batches(progress.step), progress.step)
+        with checking_later() as check_reruns:
+            result = self.gradients(self.micro_batches(progress.step), progress.step)
         with record_function("raymoe.update"):
             result.grad_norm = clip_grad_norm(self.model, config.optim.clip, self.layout)
+            check_reruns()
             result.lr = learning_rate(config.optim, progress.step, config.train.steps)
             if math.isfinite(result.grad_norm):  # the norm is global, so all workers decide alike
                 self.optimizer.step(result.lr, progress.updates)
@@ -93,12 +97,15 @@ class Trainer:
             layer: at for layer, at in self._layers.items() if unused.isdisjoint(layer.experts.parameters())
         }
         self.seed_randomness(step)
-        for batch in micro_batches:
-            with record_function("raymoe.forward"):
-                sums = self.forward(batch, step)
-            with record_function("raymoe.backward"):
-                self.sync.backward(torch.add(*result.means(sums)), last=batch is micro_batches[-1], unused=unused)
-            result.add(sums)
+        # FSDP's weights are gathered for each pass, and so are not among these.
+        with casting_once(each for each in self.model.parameters() if not hasattr(each, "to_local")) as casts:
+            for batch in micro_batches:
+                casts.accumulating = batch is not micro_batches[-1]
+                with record_function("raymoe.forward"):
+                    sums = self.forward(batch, step)
+                with record_function("raymoe.backward"):
+                    self.sync.backward(torch.add(*result.means(sums)), last=not casts.accumulating, unused=unused)
+                result.add(sums)
         return result
 
     def count(self, batches: list[MicroBatch]) -> StepResult:
@@ -106,10 +113,8 @@ class Trainer:
         counts = [
             [each.inputs.numel(), each.tokens, each.scored_tokens, float(self.loss.count(each))] for each in batches
         ]
-        with self.meter.waiting(self.device):
-            *whole, count = self.layout.sum(
-                torch.tensor(counts, dtype=torch.float64, device=self.device).sum(0)
-            ).tolist()
+        with self.meter.waiting(torch.device("cpu")):
+            *whole, count = self.layout.sum_on_host([sum(column) for column in zip(*counts, strict=True)])
         positions, tokens, scored = map(int, whole)
         return StepResult(positions, tokens, scored, count)
 

@@ -20,15 +20,17 @@ typedef struct {
     int64_t in, out, rank;
     Matrix w;
     float *a, *b;
+    typeof(product) *times;
 } Projection;
 
 #define PROJECTION(p) float *p##_w, int64_t p##_transposed, int64_t p##_bf16, float *p##_a, float *p##_b, int64_t p##_rank
 #define MADE(p, in, out) \
-    {in, out, p##_rank, {p##_w, p##_transposed ? out : in, NULL, p##_transposed, p##_bf16}, p##_a, p##_b}
+    {in, out, p##_rank, {p##_w, p##_transposed ? out : in, NULL, p##_transposed, p##_bf16}, p##_a, p##_b, \
+     rounds ? rounded_product : product}
 
 // up [M, 2H] is filled by forward and read by backward. ops/experts/looped.py sizes the scratch.
 #define EXPERT                                                                                                   \
-    int64_t M, int64_t D, int64_t H, float limit, float alpha, float offset, int64_t interleaved,                \
+    int64_t M, int64_t D, int64_t H, float limit, float alpha, float offset, int64_t interleaved, int64_t rounds, \
         const int64_t *token, const float *gate, float *x, float *restrict up, const float *bias, PROJECTION(in), \
         PROJECTION(out), float *scratch
 
@@ -39,7 +41,7 @@ static inline Matrix flipped(Matrix matrix) {
 
 // Each `thin` is scratch of [M, rank].
 static void project(int64_t M, Projection p, Matrix rows, Matrix result, bool add, float *thin) {
-    product(M, p.out, p.in, rows, flipped(p.w), result, add);
+    p.times(M, p.out, p.in, rows, flipped(p.w), result, add);
     if (!p.rank) return;
     product(M, p.rank, p.in, rows, (Matrix){p.a, p.in, NULL, true}, (Matrix){thin, p.rank}, false);
     product(M, p.out, p.rank, (Matrix){thin, p.rank}, (Matrix){p.b, p.rank, NULL, true}, result, true);
@@ -49,14 +51,14 @@ static void project(int64_t M, Projection p, Matrix rows, Matrix result, bool ad
 static void project_back(int64_t M, Projection p, Matrix grad, Matrix result, bool add, float *thin) {
     if (p.rank) product(M, p.rank, p.out, grad, (Matrix){p.b, p.rank}, (Matrix){thin, p.rank}, false);
     if (!result.start) return;
-    product(M, p.in, p.out, grad, p.w, result, add);
+    p.times(M, p.in, p.out, grad, p.w, result, add);
     if (p.rank) product(M, p.in, p.rank, (Matrix){thin, p.rank}, (Matrix){p.a, p.in}, result, true);
 }
 
 // After `project_back`.
 static void weight_gradients(int64_t M, Projection p, Matrix grad, Matrix rows, float *thin, float *w, float *a,
                              float *b) {
-    if (w) product(p.out, p.in, M, flipped(grad), rows, (Matrix){w, p.in}, false);
+    if (w) p.times(p.out, p.in, M, flipped(grad), rows, (Matrix){w, p.in}, false);
     if (a) product(p.rank, p.in, M, (Matrix){thin, p.rank, NULL, true}, rows, (Matrix){a, p.in}, false);
     if (!b) return;
     product(M, p.rank, p.in, rows, (Matrix){p.a, p.in, NULL, true}, (Matrix){thin, p.rank}, false);

@@ -1,8 +1,8 @@
-// An fp32 matmul on one x86 core, whose operands' rows may lie anywhere.
+// A matmul on one x86 core, whose operands' rows may lie anywhere. It sums in fp32.
 
 #include "product.h"
 
-#include <emmintrin.h>
+#include <immintrin.h>
 #include <string.h>
 
 #ifndef FLOATS
@@ -20,7 +20,7 @@ typedef float Vector __attribute__((vector_size(4 * FLOATS), aligned(4), may_ali
 enum { TILE_ROWS = FLOATS == 16 ? 8 : 6, TILE_COLUMNS = 2 * FLOATS, DEPTH = 256, BLOCK = 256, BAND = 48 };
 
 typedef uint16_t Halves __attribute__((vector_size(2 * FLOATS), aligned(2), may_alias));
-typedef uint32_t Bits __attribute__((vector_size(4 * FLOATS)));
+typedef uint32_t Bits __attribute__((vector_size(4 * FLOATS), aligned(4), may_alias));
 
 // One, four or a vector of values from element `at` on. A bf16 is the upper half of its float.
 static inline float one(const char *from, int64_t at, bool bf16) {
@@ -72,8 +72,7 @@ static inline __attribute__((always_inline)) void pack_block(float *panels, Matr
 #pragma GCC unroll 1
             for (int j = 0; j < fours; j += 4) {
                 for (int i = 0; i < 4; i++) __builtin_prefetch(next[j + i] + k * (bf16 ? 2 : 4));
-#pragma GCC unroll 4
-                for (int64_t q = k; q < k + LINE && q < squares; q += 4) {
+                for (int64_t q = k, end = least(k + LINE, squares); q < end; q += 4) {
                     __m128 square[4];
                     for (int i = 0; i < 4; i++) square[i] = four(from[j + i], q, bf16);
                     _MM_TRANSPOSE4_PS(square[0], square[1], square[2], square[3]);
@@ -129,7 +128,21 @@ static void narrow_tile(const float *const *a, bool banded, const Vector *panel,
         for (int64_t j = 0; j < columns; j++) out[i][n + j] = (add ? out[i][n + j] : 0) + sums[i][j];
 }
 
-void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool add) {
+static __attribute__((noinline)) void pack(float *panels, Matrix b, int64_t k0, int64_t depth, int64_t n0,
+                                           int64_t columns) {
+    if (b.bf16) pack_block(panels, b, k0, depth, n0, columns, true);
+    else pack_block(panels, b, k0, depth, n0, columns, false);
+}
+
+// To the nearest bf16, which is left in the upper half. Ties go to the even one, and NaN stays NaN.
+static inline Bits rounded(Vector x) {
+    Bits bits = (Bits)x, is_number = (Bits)(x == x);
+    return (((bits + 0x7fff + (bits >> 16 & 1)) & is_number) | (~is_number & 0x7fc00000)) & 0xffff0000;
+}
+
+static inline int64_t whole(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
+
+static void blocked(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool add, bool round) {
     static _Thread_local struct {
         float panels[DEPTH * BLOCK], band[DEPTH * BAND], spare[BLOCK];  // `spare` takes the rows past the last
     } __attribute__((aligned(64))) own;
@@ -137,8 +150,9 @@ void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool
     for (int64_t n0 = 0; n0 < N; n0 += BLOCK)
         for (int64_t k0 = 0; k0 < K || k0 == 0; k0 += DEPTH) {  // once even for K = 0, which gives zeros
             int64_t columns = least(BLOCK, N - n0), depth = least(DEPTH, K - k0);
-            if (b.bf16) pack_block(panels, b, k0, depth, n0, columns, true);
-            else pack_block(panels, b, k0, depth, n0, columns, false);
+            pack(panels, b, k0, depth, n0, columns);
+            for (int64_t i = 0; round && !b.bf16 && i < depth * whole(columns, TILE_COLUMNS) / FLOATS; i++)
+                ((Vector *)panels)[i] = (Vector)rounded(((Vector *)panels)[i]);
             for (int64_t m0 = 0; m0 < M; m0 += TILE_ROWS) {
                 const float *in[TILE_ROWS];
                 float *out[TILE_ROWS];
@@ -158,9 +172,22 @@ void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool
         }
 }
 
+void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool add) {
+    blocked(M, N, K, a, b, c, add, false);
+}
+
+#include "pairs.h"
+
+void rounded_product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool add) {
+    if (multiply_pairs && K) paired(M, N, K, a, b, c, add);
+    else blocked(M, N, K, a, b, c, add, true);
+}
+
 // For ops/linear.py.
 void matmul(int64_t M, int64_t N, int64_t K, float *a, int64_t a_stride, int64_t a_transposed, float *b,
-            int64_t b_stride, int64_t b_transposed, int64_t b_bf16, float *c) {
-    product(M, N, K, (Matrix){a, a_stride, NULL, a_transposed}, (Matrix){b, b_stride, NULL, b_transposed, b_bf16},
-            (Matrix){c, N}, false);
+            int64_t b_stride, int64_t b_transposed, int64_t b_bf16, float *c, int64_t add, int64_t in_bf16) {
+    Matrix left = {a, a_stride, NULL, a_transposed}, right = {b, b_stride, NULL, b_transposed, b_bf16};
+    (in_bf16 ? rounded_product : product)(M, N, K, left, right, (Matrix){c, N}, add);
 }
+
+int is_intel(void) { return __builtin_cpu_is("intel") != 0; }

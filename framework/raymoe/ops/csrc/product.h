@@ -29,6 +29,21 @@ static inline void prefetch(const float *from, int64_t floats) {
 __attribute__((visibility("hidden")))
 void product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool add);
 
+// The same, with the operands rounded to bf16. A processor with no instructions for that rounds only B.
+__attribute__((visibility("hidden")))
+void rounded_product(int64_t M, int64_t N, int64_t K, Matrix a, Matrix b, Matrix c, bool add);
+
+static inline float dot(const float *a, const float *b, int64_t d) {
+    typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+    Eight s = {0};  // a compiler's own reduction ends in a chain of additions, which is most of a short row's time
+    int64_t j = 0;
+    for (; j + 8 <= d; j += 8) s += *(const Eight *)(a + j) * *(const Eight *)(b + j);
+    float sum = ((s[0] + s[4]) + (s[1] + s[5])) + ((s[2] + s[6]) + (s[3] + s[7]));
+#pragma GCC unroll 1
+    for (; j < d; j++) sum += a[j] * b[j];
+    return sum;
+}
+
 // Within a few units in the last place, in a form that the compiler vectorises. NaN stays NaN. Results below e^-60
 // are 0, so that their products are not subnormal, which is slow.
 static inline float exponential(float x) {

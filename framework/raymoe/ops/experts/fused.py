@@ -18,7 +18,7 @@ from raymoe.ops.experts.clamp import Clamp
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan
 from raymoe.ops.experts.stacks import Stacks
-from raymoe.torch_private import is_fake
+from raymoe.ops.gpu import generation, launch
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,6 @@ def tiles_for(w_out: Tensor) -> Tiles:
     # An operand with unaligned rows is not pipelined. The other then gets every stage, too many for the large tiles.
     regular = w_out.shape[1] % 16 == w_out.shape[2] % 16 == 0
     return TILES["sm_90" if regular and generation(w_out.device) == 9 else "portable"]
-
-
-def generation(device: torch.device) -> int | None:
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 
 def triton_experts(
@@ -145,7 +141,7 @@ def _up(
     programs = (R // tile.rows + E) * cdiv(2 * H, tile.columns)
     tensors = (x, stacks.w_in, stacks.bias_in, gates, token, bounds, up, hidden)
     sizes = (E, D, H, *stacks.w_in.stride()[1:])
-    _launch(kernels.up_kernel, programs, *tensors, *sizes, *_constants(clamp), **_options(tile))
+    launch(kernels.up_kernel, programs, *tensors, *sizes, *_constants(clamp), **_options(tile))
     return up, hidden
 
 
@@ -155,14 +151,14 @@ def _project(tile: Tile, rows: Tensor, weight: Tensor, bounds: Tensor) -> Tensor
     sweep = math.gcd(across, tile.sweep)
     programs = (R // tile.rows + E) * across // sweep
     sizes = (E, K, N, *weight.stride()[1:], sweep)
-    _launch(kernels.project_kernel, programs, rows, weight, bounds, out, *sizes, **_options(tile))
+    launch(kernels.project_kernel, programs, rows, weight, bounds, out, *sizes, **_options(tile))
     return out
 
 
 def _combine(tile: Tile, rows: Tensor, order: Tensor, token_bounds: Tensor, fan_out: int) -> Tensor:
     T, D = len(token_bounds) - 1, rows.shape[1]
     out, programs = rows.new_empty(T, D), cdiv(T, tile.rows) * cdiv(D, tile.columns)
-    _launch(kernels.combine_kernel, programs, rows, order, token_bounds, out, T, D, fan_out, **_options(tile))
+    launch(kernels.combine_kernel, programs, rows, order, token_bounds, out, T, D, fan_out, **_options(tile))
     return out
 
 
@@ -180,7 +176,7 @@ def _up_gradient(
     across = cdiv(H, tile.columns)
     d_up, d_gates, hidden = up.new_empty(R, 2 * H), gates.new_empty(R, across), up.new_empty(R, H)
     tensors = (d_y, w_out, up, gates, token, bounds, d_up, d_gates, hidden)
-    _launch(
+    launch(
         kernels.up_gradient_kernel,
         (R // tile.rows + E) * across,
         *tensors,
@@ -197,7 +193,7 @@ def _weight_gradient(
     E, M, N = len(bounds) - 1, d_outputs.shape[1], inputs.shape[1]
     out, programs = inputs.new_empty(E, M, N), E * cdiv(M, tile.rows) * cdiv(N, tile.columns)
     tensors = (d_outputs, inputs, token, bounds, out)
-    _launch(kernels.weight_gradient_kernel, programs, *tensors, M, N, gather_outputs, **_options(tile))
+    launch(kernels.weight_gradient_kernel, programs, *tensors, M, N, gather_outputs, **_options(tile))
     return out
 
 
@@ -211,8 +207,6 @@ def _options(tile: Tile) -> dict[str, int | None]:
     return shape | {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
 
 
-def _launch(kernel: Any, programs: int, first: Tensor, /, *rest: Tensor | float | None, **options: int | None) -> None:
-    if is_fake(first):  # `cond` probes a branch for its shapes, with no memory behind them
-        return
-    with torch.cuda.device_of(first):  # Triton launches on the current device, wherever the tensors are
-        kernel[(programs,)](first, *rest, **options)
+def sum_by_token(rows: Tensor, token: Tensor, tokens: int, fan_out: int) -> Tensor:
+    """[N, D] to [tokens, D], in a fixed order. Rows of a token beyond the last are left out."""
+    return _combine(TILES["portable"].combine, routes.aligned(rows), *routes.by_token(token, tokens), fan_out)

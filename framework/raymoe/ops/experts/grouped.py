@@ -64,12 +64,12 @@ class _GroupedExperts(torch.autograd.Function):
         order, token_bounds = routes_by_token(plan, len(x))
         up = groups.project(x.index_select(0, plan.token), stacks.up)  # [R, 2H]
         if stacks.bias_in is not None:
-            up += stacks.bias_in.repeat_interleave(plan.counts, dim=0, output_size=len(up))
+            up += stacks.bias_in.index_select(0, plan.experts().clamp_(max=len(plan.counts) - 1))
         a, b = sides(up, clamp)
         ctx.clamp = clamp
         hidden = F.silu(a).mul_(b).mul_(gates[:, None])
         ctx.save_for_backward(x, gates, up, plan.token, plan.counts, order, token_bounds, *stacks)
-        return _combine(groups.project(hidden, stacks.down), order, token_bounds)
+        return _combine(groups.project(hidden, stacks.down), order, token_bounds).detach()  # not as a view
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,7 +77,7 @@ class _GroupedExperts(torch.autograd.Function):
         stacks, groups = Stacks(*given), Groups(counts)
         if torch.is_grad_enabled():
             return None, None, *differentiable_backward(x, gates, stacks, token, counts.tolist(), ctx.clamp, d_y)
-        needs_x, needs_gates, needs = *ctx.needs_input_grad[2:4], Stacks(*ctx.needs_input_grad[4:])
+        (needs_x, needs_gates), needs = ctx.needs_input_grad[2:4], Stacks(*ctx.needs_input_grad[4:])
         a, b = sides(up, ctx.clamp)
         silu = F.silu(a)
         hidden = silu * b
@@ -103,7 +103,7 @@ class _GroupedExperts(torch.autograd.Function):
 
 
 class Groups:
-    """Products of rows that are sorted by expert. The last group ends at R, so they leave no row uninitialised."""
+    """Products of rows that are sorted by expert. They leave those of the plan's tail uninitialised."""
 
     def __init__(self, counts: Tensor) -> None:
         self._counts, self._ends = counts, counts.cumsum(0, dtype=torch.int32)
@@ -137,4 +137,4 @@ class Groups:
 
 def _combine(routes: Tensor, order: Tensor, token_bounds: Tensor) -> Tensor:
     """[R, D] -> [T, D]. A bag is gathered and summed in order in fp32, where `index_add_` would use atomics."""
-    return F.embedding_bag(order, routes, token_bounds[:-1], mode="sum")
+    return F.embedding_bag(order, routes, token_bounds, mode="sum")[:-1]  # the last bag is the plan's tail

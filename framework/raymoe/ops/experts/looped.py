@@ -15,7 +15,7 @@ from torch import Tensor
 from raymoe.ops import library
 from raymoe.ops.experts.clamp import Clamp, halves, sides, sides_backward_
 from raymoe.ops.experts.plain import differentiable_backward
-from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.experts.routes import RoutingPlan, without_tail
 from raymoe.ops.experts.stacks import Projection, Stacks
 from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
 
@@ -23,13 +23,20 @@ from raymoe.ops.thread_pool import keeps_threads_busy, run_shares, split_jobs
 def looped_experts(
     x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None, **more: Tensor
 ) -> Tensor:
-    return _Looped.apply(plan, clamp, False, x, gates, *Stacks(w_in, w_out, **more))
+    gates, plan = without_tail(gates, plan)
+    return _Looped.apply(plan, clamp, None, x, gates, *Stacks(w_in, w_out, **more))
 
 
 def native_experts(
     x: Tensor, gates: Tensor, plan: RoutingPlan, w_in: Tensor, w_out: Tensor, clamp: Clamp | None = None, **more: Tensor
 ) -> Tensor:
-    """For fp32 on a CPU. The C code trusts its pointers, so this checks what PyTorch's operators would."""
+    """For a CPU. Given x in bf16, it rounds the operands of its products.
+
+    The C code trusts its pointers, so this checks what PyTorch's operators would.
+    """
+    in_bf16, given = x.dtype == torch.bfloat16, x.dtype
+    if in_bf16:
+        x, more = x.float(), {name: each.float() for name, each in more.items()}
     (E, D, H), stacks = w_out.shape, Stacks(w_in, w_out, **more)
     r, s = (0 if a is None else a.shape[1] for a in (stacks.a_in, stacks.a_out))
     wanted = (E, 2 * H, D), (E, D, H), (E, 2 * H), (E, r, D), (E, 2 * H, r), (E, s, H), (E, D, s)
@@ -38,18 +45,28 @@ def native_experts(
     fitting &= all(t.is_cpu and t.dtype == torch.float32 for t in (x, gates, *more.values()))
     if not (fitting and all(w.is_cpu and w.dtype in (torch.float32, torch.bfloat16) for w in (w_in, w_out))):
         raise ValueError(f"The experts need fp32 CPU inputs and weights that fit w_out {(E, D, H)}.")
-    return _Looped.apply(plan, clamp, True, x, gates, *stacks)
+    return _Looped.apply(plan, clamp, in_bf16, x, gates, *stacks).to(given)
 
 
 class _Looped(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plan: RoutingPlan, clamp: Clamp | None, native: bool, x: Tensor, gates: Tensor, *stacks: Tensor
+        ctx: Any,
+        plan: RoutingPlan,
+        clamp: Clamp | None,
+        in_bf16: bool | None,
+        x: Tensor,
+        gates: Tensor,
+        *stacks: Tensor,
     ) -> Tensor:
+        """With an `in_bf16` of None, it uses PyTorch's operators."""
         ctx.counts, ctx.clamp = plan.counts.tolist(), clamp
         ctx.shares = split_jobs(ctx.counts, stacks[0][0].numel(), x.device)
-        native = native and keeps_threads_busy(ctx.shares)
-        forward, ctx.backward_of_one = (_native_forward, _native_backward) if native else (_forward, _backward)
+        forward, ctx.backward_of_one = _forward, _backward
+        if in_bf16 is not None and keeps_threads_busy(ctx.shares):
+            forward, ctx.backward_of_one = (
+                functools.partial(each, in_bf16) for each in (_native_forward, _native_backward)
+            )
         tensors = plan.token, gates, x, x.new_empty(len(gates), stacks[0].shape[1]), *stacks
         ctx.save_for_backward(*tensors)
         experts = _by_expert(ctx.counts, *tensors)
@@ -105,7 +122,8 @@ class _Gradients(NamedTuple):
 
 
 def _by_expert(counts: list[int], *tensors: Any) -> list[_Expert]:
-    token, gates, x, up, *more = (t if t is None else t.resolve_neg().contiguous() for t in tensors[:4] + tensors[6:])
+    plain: list[Any] = [t if t is None else t.resolve_neg().contiguous() for t in tensors[:4] + tensors[6:]]
+    token, gates, x, up, *more = plain
     w_in, w_out = ((w if w.mT.is_contiguous() else w.contiguous()).resolve_neg() for w in tensors[4:6])
     own = Stacks(w_in, w_out, *more).by_expert()
     return list(map(_Expert, token.split(counts), gates.split(counts), [x] * len(counts), up.split(counts), own))
@@ -160,20 +178,20 @@ def _weight_gradients(grad: Tensor, rows: Tensor, by: Projection, out: Projectio
         torch.mm(grad.T, rows @ by.a.T, out=out.b)
 
 
-def _native_forward(expert: _Expert, clamp: Clamp | None, y: Tensor) -> None:
-    library.call("expert_forward", *_arguments(expert, clamp, 1), y)
+def _native_forward(in_bf16: bool, expert: _Expert, clamp: Clamp | None, y: Tensor) -> None:
+    library.call("expert_forward", *_arguments(expert, clamp, in_bf16, 1), y)
 
 
-def _native_backward(expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Gradients) -> None:
+def _native_backward(in_bf16: bool, expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Gradients) -> None:
     wanted = grads.gate, grads.x, grads.own.bias_in, *grads.own.up, *grads.own.down
-    library.call("expert_backward", *_arguments(expert, clamp, 3), grad_y, *wanted)
+    library.call("expert_backward", *_arguments(expert, clamp, in_bf16, 3), grad_y, *wanted)
 
 
-def _arguments(expert: _Expert, clamp: Clamp | None, hiddens: int) -> list[Any]:
+def _arguments(expert: _Expert, clamp: Clamp | None, in_bf16: bool, hiddens: int) -> list[Any]:
     """As `EXPERT` in experts.c."""
     token, gate, x, up, own = expert
     (limit, alpha, offset, interleaved), (width, hidden) = clamp or Clamp(limit=0), own.w_out.shape
     maps = [(w, w.stride(1) != 1, w.itemsize == 2, a, b, 0 if a is None else len(a)) for w, a, b in (own.up, own.down)]
     scratch = x.new_empty(len(token) * (hiddens * hidden + max(maps[0][-1], maps[1][-1])))
-    constants = len(token), width, hidden, float(limit), float(alpha), float(offset), interleaved
+    constants = len(token), width, hidden, float(limit), float(alpha), float(offset), interleaved, in_bf16
     return [*constants, token, gate, x, up, own.bias_in, *maps[0], *maps[1], scratch]

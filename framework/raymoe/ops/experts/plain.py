@@ -14,7 +14,7 @@ from raymoe.ops.linear import linear
 def plain_experts(
     x: Tensor, gates: Tensor, stacks: Stacks, token: Tensor, counts: list[int], clamp: Clamp | None = None
 ) -> Tensor:
-    outputs = []
+    outputs, token, gates = [], token[: sum(counts)], gates[: sum(counts)]
     for rows, gate, one in zip(take_rows(x, token).split(counts), gates.split(counts), stacks.by_expert(), strict=True):
         a, b = sides(project(rows, one.up, one.bias_in), clamp)
         outputs.append(project((F.silu(a) * b * gate[:, None]).to(x.dtype), one.down))

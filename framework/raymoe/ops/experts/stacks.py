@@ -36,18 +36,15 @@ class Stacks(NamedTuple):
     def down(self) -> Projection:
         return Projection(self.w_out, self.a_out, self.b_out)
 
-    def each(self, function: Callable[[Tensor], Any]) -> "Stacks":
-        return Stacks(*(None if stack is None else function(stack) for stack in self))  # type: ignore[arg-type]
-
     def by_expert(self) -> list["Stacks"]:
         absent = [None] * len(self.w_in)
-        return list(map(Stacks, *(absent if stack is None else stack.unbind() for stack in self)))  # type: ignore[arg-type]
+        return list(map(Stacks, *(absent if stack is None else stack.unbind() for stack in self)))
 
 
 def with_output_bias(
     kernel: Callable[..., Tensor], x: Tensor, gates: Tensor, plan: RoutingPlan, bias_out: Tensor, **stacks: Tensor
 ) -> Tensor:
     """The [E, D] bias takes one thin product, with each token's gates by expert."""
-    expert = torch.repeat_interleave(plan.counts, output_size=len(gates))
-    by_expert = x.new_zeros(len(x), len(bias_out)).index_put((plan.token, expert), gates.to(x.dtype))
-    return torch.addmm(kernel(x, gates, plan, **stacks), by_expert, bias_out)
+    cell = plan.token * (len(bias_out) + 1) + plan.experts()
+    by_expert = x.new_zeros(len(x) * (len(bias_out) + 1)).scatter(0, cell, gates.to(x.dtype))
+    return torch.addmm(kernel(x, gates, plan, **stacks), by_expert.view(-1, len(bias_out) + 1)[:, :-1], bias_out)
