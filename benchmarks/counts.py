@@ -92,8 +92,9 @@ def syncs_in_a_step(keys: Keys, corpus: Corpus, **options: Any) -> Counter[str]:
     config = Config.from_flat(keys)
     with among_mirrors(config.cluster.workers), mock.patch("raymoe.autodiff.recompute._differs", lambda _: Mirrored):
         trainer = on_a_gpu(config, corpus)
-        with PretendCuda(hollow=True, **options).running() as counted, contextlib.suppress(Mirrored):
-            trainer.step()
+        for _ in range(1 if config.model.is_decoder else 2):  # a family's head is probed in the first
+            with PretendCuda(hollow=True, **options).running() as counted, contextlib.suppress(Mirrored):
+                trainer.step()
     return counted.syncs
 
 

@@ -34,8 +34,8 @@ def _serve(rank, size, store, pipe):
 
 
 class Workers:
-    def __init__(self, size, folder):
-        context = multiprocessing.get_context("forkserver")
+    def __init__(self, size, folder, start="forkserver"):
+        context = multiprocessing.get_context(start)
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

@@ -144,7 +144,7 @@ def _cells(prediction: Prediction, timed: bool) -> list[tuple[str, str]]:
     rows += [(f"  {part.replace('_', '-')}", _bytes(amount)) for part, amount in traffic._asdict().items()]
     if timed:
         rows.append(("Step", _seconds(time.total)))
-        parts = "compute", "moving weights, and Adam", "waiting for tokens", "waiting for all-reduce, FSDP"
+        parts = "matmuls", "other passes, and Adam", "waiting for tokens", "waiting for all-reduce, FSDP"
         rows += [(f"  {part}", _seconds(seconds)) for part, seconds in zip(parts, time, strict=True)]
         rows += [("Tokens/s", f"{prediction.tokens_per_s:,.0f}"), ("MFU", f"{prediction.mfu:.0%}")]
     return rows

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from raymoe.config.hardware import LOGITS_PER_CHUNK
+from raymoe.ops import library
 from raymoe.ops.loss import plain_cross_entropy, summed_cross_entropy
 from raymoe.ops.norm import plain_rms_norm, rms_norm
 from raymoe.ops.rotary import plain_rotate, rotary_tables, rotate
@@ -54,10 +55,14 @@ def test_the_loss_equals_its_twin(dtype, rows, monkeypatch):
     assert_twins(kernel, plain, torch.randn(40, 20, dtype=dtype), torch.randn(30, 20, dtype=dtype) / 4)
 
 
-def test_under_autocast_the_loss_multiplies_in_bf16_and_sums_in_fp32():
-    inputs = torch.randn(40, 20, requires_grad=True), torch.randn(30, 20, requires_grad=True)
-    targets = torch.randint(30, (40,))
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_under_autocast_the_loss_multiplies_in_bf16_and_sums_in_fp32(has_kernels, compiler, monkeypatch):
+    """The C kernel keeps its products in fp32, where PyTorch's rounds them."""
+    monkeypatch.setattr(library, "available", lambda: has_kernels)
+    hidden, weight = torch.randn(40, 20).bfloat16().float().requires_grad_(), torch.randn(30, 20, requires_grad=True)
+    inputs, targets = (hidden, weight), torch.randint(30, (40,))
     with torch.autocast("cpu", torch.bfloat16):
         got, wanted = summed_cross_entropy(*inputs, targets), plain_cross_entropy(*inputs, targets)
+    wanted = plain_cross_entropy(hidden, weight.bfloat16().float(), targets) if has_kernels else wanted
     assert_close(got, wanted)
     assert_close(torch.autograd.grad(got, inputs), torch.autograd.grad(wanted, inputs), rtol=2**-6, atol=2**-5)

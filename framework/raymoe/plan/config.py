@@ -23,7 +23,7 @@ class PlanConfig(Section):
     memory_gb_per_s: float | None = key(None, "Replaces the GPU's memory bandwidth.", above=0)
     link_gb_per_s: float | None = key(None, "Replaces what one GPU can send to other nodes.", above=0)
     node_link_gb_per_s: float | None = key(None, "Replaces what one GPU can send within its node.", above=0)
-    efficiency: float = key(0.35, "Assumed share of the peak rate in forward and backward.", above=0, at_most=1)
+    efficiency: float = key(0.42, "Assumed share of the peak rate in the matmuls and attention.", above=0, at_most=1)
     bandwidth_efficiency: float = key(0.7, "Assumed share of a link's or the memory's bandwidth.", above=0, at_most=1)
     latency_us: float = key(20.0, "Assumed time for one round of a collective, whatever its size.", at_least=0)
     reserve: float = key(

@@ -36,7 +36,7 @@ def peak_memory(work: Workload) -> Memory:
             trained if work.micro_batches > 1 else min(gradients, trained),
             2 * trained,
             activations,
-            temporaries,
+            temporaries + _casts(work),
         )
         for gradients, activations, temporaries in _moments(work)
     ]
@@ -64,13 +64,13 @@ def _moments(work: Workload) -> Iterator[tuple[float, float, float]]:
 
     for branch in reversed(chain):
         weights = branch.dense + branch.experts
-        scratch = branch.scratch + stream * (2 if integers else 1)  # with the streams' gradients
+        scratch = _ahead(work) + branch.scratch + stream * (2 if integers else 1)  # with the streams' gradients
         if model.memory == "reversible":
             scratch += integers + stream  # the streams as they are rewound, and the branch's input
         learning = branch.dense * ("dense" in kinds), branch.experts * ("experts" in kinds)
         new = sum(learning) * work.narrow  # the gradients, before they are widened or added to `.grad`
         fresh = branch.saved if branch.rerun else 0
-        whole = weights * work.wide if _sharded(work) and (work.config.replicas > 1 or not branch.experts) else 0
+        whole = weights * work.sent if _sharded(work) and (work.config.replicas > 1 or not branch.experts) else 0
         yield gradients, activations + fresh, gathered + waiting + whole + scratch + new
         if whole:  # FSDP copies what it gathers out of a buffer, and experts once more to put their rows in order
             yield gradients, activations, gathered + waiting + whole * (3 if branch.experts else 2)
@@ -84,8 +84,23 @@ def _moments(work: Workload) -> Iterator[tuple[float, float, float]]:
         yield _weights(work), 0, max(embedding, _bucket(work, chain, table))
 
 
+def _casts(work: Workload) -> float:
+    """The copies in bf16 that serve a whole step. FSDP's weights, and those that are held in bf16, have none."""
+    dense, experts = (held - narrow for held, narrow in zip(work.tuned.held, work.tuned.narrow, strict=True))
+    dense -= work.architecture.outer.dense_size - work.architecture.outer.matrix_size
+    if _sharded(work):
+        dense, experts = 0, experts * (work.config.replicas == 1)
+    return work.cast * (dense + experts / work.config.parallel.expert)
+
+
 def _sharded(work: Workload) -> bool:
     return work.config.parallel.shard and work.config.cluster.workers > 1
+
+
+def _ahead(work: Workload) -> float:
+    """What FSDP prefetches."""
+    sizes = (branch.dense + branch.experts * (work.config.replicas > 1) for branch in work.branches)
+    return work.sent * min(sizes) if work.gathers_narrow and work.config.model.memory != "reversible" else 0
 
 
 def _weights(work: Workload) -> float:
@@ -118,9 +133,12 @@ def _loss(work: Workload, table: float) -> float:
     model = work.config.model
     rows = min(work.tokens, max(1, LOGITS_PER_CHUNK[work.device] // model.vocab))
     making = work.narrow + work.wide * (2 if work.cast else 1)  # logits, a widened copy, and log-probabilities
+    making = work.narrow if work.device == "cuda" and work.wide == 4 else making  # Triton's kernel works in place
     chunk = model.vocab * rows * making
     inputs = work.tokens * model.width * (work.cast + work.narrow)  # a cast, and the gradient
-    return inputs + table + max(chunk + table * work.cast / work.wide, table)  # backward scales a copy of the gradient
+    return (
+        inputs + table + max(chunk + table * work.cast / work.wide * _sharded(work), table)
+    )  # backward scales a copy of the gradient
 
 
 def _bucket(work: Workload, chain: list[Branch], table: float) -> float:

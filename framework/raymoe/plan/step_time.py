@@ -6,6 +6,8 @@ from typing import NamedTuple
 from raymoe.plan.config import PlanConfig
 from raymoe.plan.workload import Workload
 
+SYNC_LATENCIES = 15  # a GPU idles for this many launches, from a host sync until the all-to-all is queued
+
 
 class Transfer(NamedTuple):
     purpose: str  # tokens, all_reduce, gather or reduce_scatter
@@ -32,8 +34,8 @@ class StepTime(NamedTuple):
     """Seconds. Those of traffic are the part that no compute hides."""
 
     compute: float
-    weights: float  # casting them, adding up their gradients, clipping and Adam, all bound by memory bandwidth
-    tokens: float
+    weights: float  # all that memory bandwidth bounds: norms, gathers, sums of gradients, casts, clipping and Adam
+    tokens: float  # with the host's waits for their numbers
     sync: float  # all-reduce, or FSDP
 
     @property
@@ -45,15 +47,22 @@ def transfers(work: Workload) -> list[Transfer]:
     config, model, size = work.config, work.config.model, work.tuned
     found = [_tokens(work)] if config.parallel.expert > 1 and model.moe_layers else []
     times = work.micro_batches
-    for (parameters, trained, narrow), kept, units, workers, stride in zip(
+    # What stays whole so that the rest can be gathered in bf16: routers and norms.
+    parts = work.architecture.branches.values() if work.gathers_narrow else ()
+    copied = sum(
+        part.dense_size - sum(math.prod(part.matrices.get(each, [0])) for each in part.adaptable) for part in parts
+    )
+    for (parameters, trained, narrow), apart, kept, units, workers, stride in zip(
         zip(size.held, size.trained, size.narrow, strict=True),
+        (copied, 0),
         (work.architecture.outer.dense_size, 0),
         (len(work.branches) + 1, model.moe_layers),
         (config.cluster.workers, config.replicas),
         (1, config.parallel.expert),
         strict=True,
     ):
-        whole, weights = trained * work.wide / stride, (parameters * work.wide - narrow * (work.wide - 2)) / stride
+        whole = max(trained - apart, 0) * work.wide / stride
+        weights = ((parameters - apart - kept - narrow) * work.sent + narrow * 2 + kept * work.wide) / stride
         lap = whole * (workers - 1) / workers  # a ring gathers or reduces in one lap, and all-reduces in two
         if (
             weights and workers > 1 and config.parallel.shard
@@ -62,6 +71,7 @@ def transfers(work: Workload) -> list[Transfer]:
             gathered = (2 * weights - kept * work.wide) * (workers - 1) / workers
             found.append(Transfer("gather", times * gathered, gathers, workers, stride))
             found.append(Transfer("reduce_scatter", times * lap, times * units, workers, stride))
+            found += [Transfer("all_reduce", 2 * apart * work.wide * (workers - 1) / workers, 2, workers)] * bool(apart)
         elif lap:
             buckets = min(2 * units, 1 + whole // (config.parallel.bucket_mb * 2**20))  # a matrix is never cut
             found.append(Transfer("all_reduce", 2 * lap, 2 * buckets, workers, stride))
@@ -72,10 +82,10 @@ def _tokens(work: Workload) -> Transfer:
     model, workers, moe = work.config.model, work.config.parallel.expert, work.moe
     backward = moe.delivered + work.remote_routes * work.wide  # rows there and back, and each route's gate
     counts = (workers - 1) * (model.moe.experts // workers + 2) * 8
-    forward = backward + work.remote_routes * 4 + counts  # with each route's row, as an int32
+    forward = backward + work.remote_routes * 4  # with each route's row, as an int32
     forwards = 2 if moe.rerun and not model.keep_delivered else 1
     visits = work.micro_batches * model.moe_layers
-    return Transfer("tokens", visits * (forwards * forward + backward), visits * (forwards * 5 + 3), workers)
+    return Transfer("tokens", visits * (counts + forwards * forward + backward), visits * (forwards * 4 + 4), workers)
 
 
 def step_time(work: Workload, transfers: list[Transfer], held_bytes: float, plan: PlanConfig) -> StepTime:
@@ -87,25 +97,29 @@ def step_time(work: Workload, transfers: list[Transfer], held_bytes: float, plan
     micro_batch_s -= (1 - learning) * (loss_flops + sum(3 * branch.flops for branch in chain)) / rate
     backward_s = sum((2 + branch.rerun) * branch.flops for branch in chain) / rate
 
-    # A cast reads and writes each value: once for each forward, and once for the gradient. A sum touches it 3 times.
-    casting = work.wide + work.cast if work.cast else 0
-    moved = sum((branch.dense + branch.experts) * ((2 + branch.rerun) * casting + 3 * work.wide) for branch in chain)
-    update = 10 * held_bytes  # the norm reads 1, clipping reads and writes 2, Adam reads 4 and writes 3
-    share = sum(work.tuned.trained) / sum(work.tuned.held)
-    weights_s = share * (work.micro_batches * moved + update) / (plan.bandwidth_efficiency * plan.memory_bytes_per_s)
+    # A rerun moves the forward's third again. The loss rewrites its logits, and zeroes, scales and adds their weight's gradient.
+    head = work.architecture.outer.matrix_size * ("head" in work.tuned.kinds)
+    moved = sum(branch.moved * (1 + branch.rerun / 3) for branch in chain)
+    moved += 2 * work.tokens * model.vocab * work.narrow + 6 * head * work.wide
+    # The norm reads 1, clipping reads and writes 2, Adam reads 4 and writes 3, and the cast reads 1 and writes a half.
+    update = 11.5 * held_bytes * sum(work.tuned.trained) / sum(work.tuned.held)
+    weights_s = (work.micro_batches * moved + update) / (plan.bandwidth_efficiency * plan.memory_bytes_per_s)
 
     def seconds(*purposes: str) -> float:
         return sum(_seconds(transfer, plan) for transfer in transfers if transfer.purpose in purposes)
 
+    waits_s = (
+        work.micro_batches * model.moe_layers * (config.parallel.expert > 1) * SYNC_LATENCIES * plan.latency_us / 1e6
+    )
     tokens_s, all_reduce_s = seconds("tokens"), seconds("all_reduce")
     if config.parallel.overlap:
         resends = work.moe.rerun and not model.keep_delivered
         moe_s = work.micro_batches * model.moe_layers * (3 + resends) * work.moe.flops / rate
         tokens_s = max(0, tokens_s - moe_s / config.parallel.expert)  # behind the routes that stay on this worker
         all_reduce_s = max(0, all_reduce_s - backward_s)  # behind the last micro-batch's backward
-    # FSDP works one unit ahead, and the experts' neighbour is the router, which is too small to hide them.
-    sync_s = all_reduce_s + seconds("gather", "reduce_scatter")
-    return StepTime(work.micro_batches * micro_batch_s, weights_s, tokens_s, sync_s)
+    hidden_s = work.micro_batches * micro_batch_s / 2 if work.gathers_narrow else 0  # FSDP prefetches one branch
+    sync_s = all_reduce_s + seconds("reduce_scatter") + max(0, seconds("gather") - hidden_s)
+    return StepTime(work.micro_batches * micro_batch_s, weights_s, tokens_s + waits_s, sync_s)
 
 
 def _seconds(transfer: Transfer, plan: PlanConfig) -> float:

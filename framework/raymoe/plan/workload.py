@@ -8,7 +8,6 @@ import functools
 import math
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
-from typing import Literal
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import Architecture, Part, Tuned
@@ -26,6 +25,9 @@ class Branch:
     scratch: float  # bytes that backward needs for a moment, besides the weights' gradients
     rerun: bool  # whether forward runs again in backward, in place of saving
     delivered: float = 0  # bytes that the all-to-all brings in one forward
+    moved: float = (
+        0  # bytes that all but the matmuls read and write in forward and backward, as benchmarks/counts.py counts
+    )
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Workload:
     kernel: str
     wide: int  # bytes of a weight, a gradient, a moment or a value of the residual stream
     narrow: int  # bytes of a matmul's operand
+    sent: int  # bytes of a value that travels
     micro_batches: int  # in one step, whose gradients accumulate
     tokens: int
     routes: float  # that this worker's tokens take, and so also that its experts compute
@@ -51,8 +54,17 @@ class Workload:
         if precision == "auto":
             precision = "bf16" if device == "cuda" else "fp32"
         if kernel == "auto":
-            kernel = {("cuda", "bf16"): "grouped", ("cpu", "fp32"): "native"}.get((device, precision), "looped")
-        wide, narrow = {"bf16": (4, 2), "fp32": (4, 4), "fp64": (8, 8)}[precision]
+            kernel = (
+                "looped"
+                if precision == "fp64"
+                else "native"
+                if device == "cpu"
+                else "grouped"
+                if config.lora.rank
+                else "triton"
+            )
+        wide, sent = {"bf16": (4, 2), "fp32": (4, 4), "fp64": (8, 8)}[precision]
+        narrow = wide if kernel == "native" else sent  # the C kernels round within their products
         micro_batches = config.train.global_batch // (config.cluster.workers * config.micro_batch)
         tokens = config.micro_batch * model.seq_len
         routes, rows = _per_token(
@@ -60,7 +72,9 @@ class Workload:
         )
         routes, rows = tokens * routes, tokens * rows
         architecture = architecture or architecture_of(model)
-        return cls(config, architecture, device, precision, kernel, wide, narrow, micro_batches, tokens, routes, rows)
+        return cls(
+            config, architecture, device, precision, kernel, wide, narrow, sent, micro_batches, tokens, routes, rows
+        )
 
     @property
     def cast(self) -> int:
@@ -75,9 +89,9 @@ class Workload:
     def tuned(self) -> Tuned:
         return self.architecture.tuned(Config() if self.config.model.own_code() else self.config)
 
-    def weight_cast(self, kind: Literal["dense", "experts"]) -> float:
-        """As `cast`, for such a weight. One that is held in bf16 needs none."""
-        return self.cast * (1 - getattr(self.tuned.narrow, kind) / max(getattr(self.tuned.held, kind), 1))
+    @property
+    def gathers_narrow(self) -> bool:
+        return self.sent < self.wide and self.config.parallel.shard and self.config.cluster.workers > 1
 
     @property
     def moe(self) -> Branch:
@@ -112,13 +126,20 @@ def _attention(work: Workload, part: Part) -> Branch:
     T, (D, Q) = work.tokens, part.matrices["out.weight"]
     K = (part.matrices["qkv.weight"][0] - Q) // 2
     saved = T * work.narrow * (D + (Q + 2 * K) + (Q + K) + Q)  # normed input; q, k, v; rotated q, k; mixed values
-    if (work.device, work.precision) == ("cpu", "fp32") and model.qk_norm != "full":
+    if work.device == "cpu" and work.precision != "fp64" and model.qk_norm != "full":
         saved -= T * work.narrow * (Q + K)  # the C kernel rotates them again
-    if work.cast and model.qk_norm != "none":
-        saved += T * work.wide * (Q + K)  # the norms' inputs, widened
     scratch = T * work.narrow * (2 * Q + 2 * K)  # gradients of the mixed values, and of q, k, v
     flops = T * (2 * weights + work.architecture.attention_flops)
-    return Branch(weights, 0, flops, saved + work.weight_cast("dense") * weights, scratch, _reruns(work, "attention"))
+    moved = _around(work, weights) + T * work.narrow * (5 * Q + 7 * K)  # queries and keys normed and rotated, and back
+    return Branch(weights, 0, flops, saved, scratch, _reruns(work, "attention"), moved=moved)
+
+
+def _around(work: Workload, weights: float) -> float:
+    """What any branch moves: in its norm, in the residual's sums, and in adding up its weights' gradients."""
+    learning = weights * sum(work.tuned.trained) / sum(work.tuned.held)
+    return work.tokens * work.config.model.width * (9 * work.wide + 4 * work.narrow) + learning * (
+        2 * work.wide + work.narrow
+    )
 
 
 def _any_block(work: Workload, part: Part) -> Branch:
@@ -128,23 +149,15 @@ def _any_block(work: Workload, part: Part) -> Branch:
     normed = sum(shape[0] for name, shape in part.others.items() if "norm" in name)
     saved = T * (2 * work.narrow * outputs + 3 * work.wide * normed)  # a product, and what is made of it
     flops = T * (2 * weights + work.architecture.attention_flops)
-    return Branch(
-        weights,
-        0,
-        flops,
-        saved + work.weight_cast("dense") * weights,
-        T * work.narrow * outputs,
-        _reruns(work, "attention"),
-    )
+    moved = _around(work, weights) + 10 * T * work.wide * outputs  # its own rotation takes a dozen passes
+    return Branch(weights, 0, flops, saved, T * work.narrow * outputs, _reruns(work, "attention"), moved=moved)
 
 
 def _mlp(work: Workload, part: Part) -> Branch:
     T, (D, H), weights = work.tokens, part.matrices["out.weight"], part.matrix_size
     saved = T * work.narrow * (D + 4 * H)  # normed input; a, b, silu(a) and their product
-    scratch = T * work.narrow * 2 * H
-    return Branch(
-        weights, 0, 2 * T * weights, saved + work.weight_cast("dense") * weights, scratch, _reruns(work, "experts")
-    )
+    scratch, moved = T * work.narrow * 2 * H, _around(work, weights) + T * work.narrow * 18 * H
+    return Branch(weights, 0, 2 * T * weights, saved, scratch, _reruns(work, "experts"), moved=moved)
 
 
 def _moe(work: Workload, part: Part) -> Branch:
@@ -154,18 +167,18 @@ def _moe(work: Workload, part: Part) -> Branch:
     held, one_expert = E // parallel.expert, part.expert_size // E
     weights, arrived = held * one_expert, work.rows * D * work.narrow
 
-    saved: float = (
-        T * (work.wide + work.cast) * D + work.weight_cast("experts") * weights
-    )  # the router's input, and the casts
+    widened = work.narrow > work.sent  # the C kernel keeps a copy in fp32 for each of its calls
+    saved: float = T * (work.wide + work.cast) * D  # the router's input, and its cast
+    saved += widened * T * D * work.wide * (2 if parallel.expert > 1 and parallel.overlap else 1)
     saved += T * work.wide * 3 * E  # logits, scores and the balancing loss's shares
     saved += work.routes * (2 * H * work.narrow + 3 * INDEX + 2 * work.wide)  # up-projections, indices and gates
     saved += arrived
     if model.moe.scores == "sigmoid":
         saved += T * work.wide * 2 * E  # the scores, and what the logarithm of a sigmoid keeps
     if shared_hidden:  # as a dense MLP
-        saved += T * (work.cast * D + work.narrow * 4 * shared_hidden) + work.cast * (part.matrix_size - E * D)
+        saved += T * (work.cast * D + work.narrow * 4 * shared_hidden)
     if work.device == "cpu":
-        saved += arrived  # `index_add_` keeps the results that came back
+        saved += arrived * work.sent / work.narrow  # `index_add_` keeps the results that came back
     if model.depth.skip:
         saved += T * (work.wide + work.narrow) * D  # the gate's input, and the output that it scales
 
@@ -181,7 +194,7 @@ def _moe(work: Workload, part: Part) -> Branch:
     if split:
         scratch += (
             work.narrow * weights * ("experts" in work.tuned.kinds)
-        )  # the arrived routes and the local ones each make a gradient
+        )  # the arrived and the local routes' gradients
     elif parallel.expert > 1:  # the arrived tokens are joined to the local ones, and so are their gradients
         saved += T * D * (work.narrow - work.cast)
         scratch += T * D * work.narrow
@@ -189,7 +202,14 @@ def _moe(work: Workload, part: Part) -> Branch:
     scratch = max(scratch, T * work.narrow * 2 * shared_hidden)
 
     flops = 2 * (T * part.matrix_size + work.routes * one_expert)
-    return Branch(part.matrix_size, weights, flops, saved, scratch, _reruns(work, "experts"), 2 * arrived)
+    moved = _around(work, part.matrix_size + weights) + T * (7 * work.wide * D + 40 * work.wide * E)  # and the router
+    moved += work.narrow * (work.routes * (2 * D + 4 * H) + 2 * (T + work.rows) * D + 18 * T * shared_hidden)
+    if work.kernel != "triton":  # gathers, and each step of SwiGLU, are passes of their own
+        moved += work.narrow * work.routes * (3 * D + 30 * H)
+    if parallel.expert > 1:  # rows are gathered and summed, each way, and two gradients of the weights are added
+        moved += work.narrow * ((4 * work.rows + 10 * T) * D + 3 * weights * ("experts" in work.tuned.kinds))
+    delivered = 2 * work.rows * D * work.sent
+    return Branch(part.matrix_size, weights, flops, saved, scratch, _reruns(work, "experts"), delivered, moved)
 
 
 @functools.cache

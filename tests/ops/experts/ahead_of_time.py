@@ -1,5 +1,6 @@
 """Compiles exactly what `triton_experts` would launch on a given GPU, with no GPU. For a process of its own."""
 
+import contextlib
 import functools
 import re
 import subprocess
@@ -12,8 +13,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from raymoe.ops import gpu
+from raymoe.ops.attention import Heads, prepare
 from raymoe.ops.experts import fused
 from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.loss import summed_cross_entropy
+from raymoe.ops.norm import rms_norm
+from raymoe.ops.rotary import rotary_tables
 from tests.ops.experts.cases import differentiate
 
 
@@ -27,9 +33,8 @@ class Binary:
     spilled_bytes: int
 
 
-def compile_launches(
-    architecture, dtype, *, tokens=24_576, width=1536, experts=128, hidden=256, top_k=8, offset=0, clamp=None
-):
+def _compiling(architecture):
+    """What stands in for a launch, and the list that it fills."""
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps a target and a cache for each device
         get_current_stream=lambda device: 0,
@@ -41,9 +46,34 @@ def compile_launches(
     def launch(kernel, programs, *arguments, **options):
         compiled.append(kernel.warmup(*arguments, grid=(programs,), **options))
 
+    return launch, compiled
+
+
+def compile_rows(architecture):
+    """The norms, the rotation and the loss of `model=7b`, with a vocabulary that does not align."""
+    launch, compiled = _compiling(architecture)
     with (
         torch.device("meta"),
-        mock.patch.object(fused, "_launch", launch),
+        mock.patch.object(gpu, "launch", launch),
+        mock.patch.object(gpu, "fuses", lambda x: True),
+        mock.patch.object(torch, "is_autocast_enabled", lambda device: False),
+        mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
+    ):
+        x, weight = torch.empty(2, 4096, 2048, requires_grad=True), torch.empty(2048)
+        qkv = rms_norm(x, weight, 1e-6, torch.bfloat16).repeat(1, 1, 3)
+        q, k, _ = prepare(Heads(16, 16, 128, 1e-6), rotary_tables(4096, 128, 1e4, x), qkv, weight, weight[:128])
+        head, targets = torch.empty(50_257, 2048, dtype=torch.bfloat16), torch.empty(2, dtype=torch.int64)
+        summed_cross_entropy((q + k)[:, 0].flatten(1), head, targets).backward()
+    return [_describe(kernel) for kernel in compiled]
+
+
+def compile_launches(
+    architecture, dtype, *, tokens=24_576, width=1536, experts=128, hidden=256, top_k=8, offset=0, clamp=None
+):
+    launch, compiled = _compiling(architecture)
+    with (
+        torch.device("meta"),
+        mock.patch.object(fused, "launch", launch),
         mock.patch.object(fused, "generation", lambda device: architecture // 10),
     ):
         inputs = {

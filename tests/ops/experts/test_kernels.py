@@ -1,6 +1,7 @@
 """The experts' kernels that run on a CPU, and their plain twin, against one naive reference."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -58,7 +59,6 @@ def test_random_sizes_match_the_reference(kernel):
         check_against_reference(kernel, *Case(70, width, hidden, tuple(counts)).draw(torch.float32))
 
 
-@pytest.mark.parametrize("kernel", [looped_experts, grouped_experts])
 @pytest.mark.parametrize("case", [*CASES.values(), EVEN], ids=[*CASES, "even"])
 def test_bf16_matches_the_reference(kernel, case):
     check_against_reference(kernel, *case.draw(torch.bfloat16))
@@ -67,9 +67,11 @@ def test_bf16_matches_the_reference(kernel, case):
 @pytest.mark.slow
 def test_the_tiles_for_the_other_vector_width_match_the_reference(compiler, monkeypatch):
     floats = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
-    monkeypatch.setattr(library, "build", functools.partial(library.build, f"{library.FLAGS} -DFLOATS={floats} -O1"))
-    for case in (*CASES.values(), WIDE):
-        check_against_reference(native_experts, *case.draw(torch.float32))
+    flags = f"{library.FLAGS} -DFLOATS={floats} -DPAIRS_IN_C -O1"
+    monkeypatch.setattr(library, "build", functools.partial(library.build, flags))
+    assert library.has_bf16() == (floats == 16)  # the packing for AMX and AVX-512 BF16, with their product in plain C
+    for case, dtype in itertools.product((*CASES.values(), WIDE), (torch.float32, torch.bfloat16)):
+        check_against_reference(native_experts, *case.draw(dtype))
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -115,9 +117,21 @@ def test_without_a_compiler_auto_uses_pytorch_and_native_says_why(compiler, monk
     assert choose_kernel("auto", CPU, torch.float32) is native_experts
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(library, "build", library.build.__wrapped__)
-    assert choose_kernel("auto", CPU, torch.float32) is looped_experts
+    with pytest.warns(UserWarning, match="kernels are off.*no-such-compiler") as told:
+        assert [choose_kernel("auto", CPU, torch.float32) for _ in range(2)] == [looped_experts] * 2
+    assert len(told) == 1
     with pytest.raises(ConfigError, match="needs a C compiler"):
         choose_kernel("native", CPU, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("is_intel", "hidden", "native"), [(True, 128, True), (True, 1024, False), (False, 1024, True)]
+)
+def test_auto_goes_by_the_vendor_and_the_shape(is_intel, hidden, native, compiler, monkeypatch):
+    monkeypatch.setattr(library, "blas_is_faster", lambda: is_intel)
+    stacks = {"w_out": torch.empty(8, 512, hidden, device="meta")}
+    assert (choose_kernel("auto", CPU, torch.float32, stacks) is native_experts) == native
+    assert choose_kernel("auto", CPU, torch.bfloat16, stacks) is native_experts
 
 
 def test_weights_of_the_wrong_shape_never_reach_the_c_code(compiler):

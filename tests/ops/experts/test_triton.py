@@ -47,6 +47,17 @@ def compile_launches(*args, **kwargs):
     return ahead_of_time.compile_launches(*args, **kwargs)
 
 
+def compile_rows(architecture):
+    from tests.ops.experts import ahead_of_time
+
+    return ahead_of_time.compile_rows(architecture)
+
+
+def test_the_norms_and_the_loss_compile_with_no_spill(compiled):
+    binaries = compiled(compile_rows, 90)
+    assert len(binaries) == 7 and not any(binary.spilled_bytes for binary in binaries)
+
+
 def check(case, dtype, tiles, needs=INPUTS):
     from raymoe.ops.experts import fused
 
