@@ -1,4 +1,4 @@
-"""What a step of `model=7b` on 8 H100s would make the host wait for, and the bytes that it moves outside its matmuls."""
+"""What a step of `model=7b` on 8 H100s would make the host wait for, and the bytes that move outside its matmuls."""
 
 import contextlib
 from collections import Counter

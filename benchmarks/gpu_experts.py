@@ -15,7 +15,7 @@ from raymoe.moe.plan import plan_routes
 from raymoe.ops.experts import choose_kernel
 
 PLAIN, TRITON = "plain grouped matmul", "raymoe triton"
-TARGET_SPEEDUP, TARGET_TFLOPS = 1.5, 390
+TARGET_SPEEDUP, TARGET_TFLOPS = 1.5, 435
 AGREEMENT = 0.02  # relative error against fp32; a dozen roundings in bf16 stay below it
 H100_SHAPE = LayerShape(tokens=24_576, width=1536, experts=128, hidden=256, top_k=8)
 

@@ -11,10 +11,10 @@ from benchmarks.ours import layer_pass, our_layer, without_result
 from benchmarks.peers import TRANSFORMERS_SETTINGS, transformers_layer
 from benchmarks.result import Plot, Result, Row, Target, pick
 from benchmarks.team import ALLOCATORS, Team
-from benchmarks.timing import dense_rate, interleave
+from benchmarks.timing import best_cpu_rate, interleave
 from benchmarks.workloads import LayerShape, Options
 
-OURS = "raymoe"
+OURS, PLAIN = "raymoe", "raymoe looped"
 LEAD = "lead over the best peer"
 TARGETS = {("fine", "default"): 2.0, ("fine", "tuned"): 1.25, ("coarse", "default"): 1.15, ("coarse", "tuned"): 1.15}
 TURNS_BY_THREADS = {2: 9, 1: 4}
@@ -30,7 +30,7 @@ def run(options: Options) -> Result:
         for threads, turns in TURNS_BY_THREADS.items():
             for team in (default, tuned):
                 team.run(torch.set_num_threads, threads)
-            (dense,) = tuned.run(partial(dense_rate, 128 if options.quick else 2048, torch.float32, turns=5))
+            (dense,) = tuned.run(best_cpu_rate, False, options.quick)
             dense_rates.append({"threads": threads, "GFLOP/s": dense / 1e9})
             for name, shape in shapes.items():
                 measured = _measure([default, tuned], shape, dense, options.turns(turns))
@@ -46,6 +46,14 @@ def run(options: Options) -> Result:
         )
         for (shape, allocator), bound in TARGETS.items()
     ]
+    for shape in shapes:
+        tuned_rows = [row for row in rows if (row["shape"], row["allocator"]) == (shape, "tuned")]
+        for threads in TURNS_BY_THREADS:
+            share = pick(tuned_rows, "% of dense", layer=OURS, threads=threads)
+            plain = pick(tuned_rows, "% of dense", layer=PLAIN, threads=threads)
+            where = f"{shape.capitalize()} shape on {threads} thread{'s' * (threads > 1)}"
+            targets.append(Target(f"{where}, against the best matmul rate", share, "at least", 85, "%"))
+            targets.append(Target(f"{where}, against our plain kernel", share / plain, "at least", 1.0))
     tables = {
         f"{name.capitalize()} shape, {threads} thread{'s' * (threads > 1)}": [
             row for row in rows if (row["shape"], row["threads"]) == (name, threads)
@@ -60,11 +68,11 @@ def run(options: Options) -> Result:
         " `batched_mm` copies an expert for each route (26 GB or more), `auto` picks it or `grouped_mm`, and the rest"
         " need a GPU.",
     ]
-    return Result(notes, tables | {"Dense matmul rate": dense_rates}, targets, plots)
+    return Result(notes, tables | {"The best matmul rate": dense_rates}, targets, plots)
 
 
 def _measure(teams: list[Team], shape: LayerShape, dense: float, turns: int) -> list[Row]:
-    names = (OURS, *TRANSFORMERS_SETTINGS)
+    names = (OURS, PLAIN, *TRANSFORMERS_SETTINGS)
     contenders: dict[str, Callable[[], None]] = {}
     for team in teams:
         contenders |= {f"{team.allocator} {name}": team.build(_timed, name, shape) for name in names}
@@ -80,7 +88,7 @@ def _measure(teams: list[Team], shape: LayerShape, dense: float, turns: int) -> 
             rows.append(
                 {
                     "allocator": allocator,
-                    "layer": name if name == OURS else f"transformers {name}",
+                    "layer": name if name in (OURS, PLAIN) else f"transformers {name}",
                     "time": timing,
                     "GFLOP/s": rate / 1e9,
                     "% of dense": 100 * rate / dense,
@@ -92,7 +100,8 @@ def _measure(teams: list[Team], shape: LayerShape, dense: float, turns: int) -> 
 
 def _build(name: str, shape: LayerShape) -> nn.Module:
     ours = our_layer(shape)
-    if name == OURS:
+    if name in (OURS, PLAIN):
+        ours.experts.kernel = "auto" if name == OURS else "looped"
         return ours
     peer = transformers_layer(ours.experts.w_in, ours.experts.w_out, top_k=shape.top_k, setting=name)
     peer.gate.weight = ours.router.weight

@@ -105,7 +105,6 @@ class PretendCuda(TorchDispatchMode):
         return name in WAITS or by_mask or (name == "repeat_interleave" and kwargs.get("output_size") is None)
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        kwargs = kwargs | ({"device": HOST} if kwargs.get("device") else {})
         large = self._hollow and any(each.is_floating_point() and each.numel() > LARGE for each in inputs)
         if large and func._schema.is_mutable:
             return kwargs.get("out", args[0]) if func._schema.returns else None
@@ -159,6 +158,11 @@ class PretendCuda(TorchDispatchMode):
                     else factory(*args, device=device, **kwargs)
                 )
 
+        def like(tensor: Tensor, device: Any = None, **kwargs: Any) -> Tensor:
+            if device is None or torch.device(device).type == "meta":
+                return empty_like(tensor, device=device, **kwargs)
+            return self.put(empty_like(tensor, device=HOST, **kwargs), torch.device(device))
+
         def listed(tensor: Tensor) -> Any:
             if self.device_of(tensor) != HOST:
                 self._sync("tolist")
@@ -185,7 +189,7 @@ class PretendCuda(TorchDispatchMode):
 
         from triton.runtime.jit import KernelInterface
 
-        to, tolist = Tensor.to, Tensor.tolist
+        to, tolist, empty_like = Tensor.to, Tensor.tolist, torch.empty_like
         event = SimpleNamespace(record=lambda: None, query=lambda: True, elapsed_time=lambda _: 0.0)
         self._on_tensors = {
             "device": property(self.device_of),
@@ -201,6 +205,7 @@ class PretendCuda(TorchDispatchMode):
         }
         patches = [
             *((torch, name, functools.partial(made, getattr(torch, name))) for name in FACTORIES),
+            (torch, "empty_like", like),
             *((torch, name, as_cpu(getattr(torch, name))) for name in ("is_autocast_enabled", "get_autocast_dtype")),
             (torch.autocast, "__init__", as_cpu(torch.autocast.__init__, 1)),
             (torch.cuda, "get_device_capability", lambda device=None: (self._generation, 0)),

@@ -10,8 +10,11 @@ from benchmarks.ours import Stepped, check_steps_agree, our_step
 from benchmarks.result import Plot, Result, Row, Target
 from benchmarks.step_peers import deepspeed_autoep_step, deepspeed_moe_step, transformers_step
 from benchmarks.team import ALLOCATORS, Contender, Team
-from benchmarks.timing import Timing, interleave
+from benchmarks.timing import Timing, best_cpu_rate, interleave
 from benchmarks.workloads import Keys, Options, describe, tokens_per_step
+from raymoe.config import Config
+from raymoe.config.sizes import sizes
+from raymoe.ops import library
 
 SHARDED, COMPILED, DROPPING = {"parallel.expert": 2}, {"train.compile": True}, {"model.moe.capacity_factor": 1.0}
 APART = "The machine's ceiling: 2 workers with half of the batch and experts each, which never communicate"
@@ -41,11 +44,14 @@ class Entry:
 
 _grouped = partial(transformers_step, setting="grouped_mm")
 DEFAULT, ALONE = Entry("raymoe", our_step, SHARDED), Entry("raymoe", our_step, workers=1)
+NARROW = Entry("raymoe, bf16", our_step, SHARDED | {"train.precision": "bf16"}, same_work=False)
+NARROW_PEER = Entry("transformers grouped_mm, bf16", _grouped, {"train.precision": "bf16"}, same_work=False)
 OURS = [
     DEFAULT,
     ALONE,
     Entry("raymoe, no overlap", our_step, SHARDED | {"parallel.overlap": False}),
     Entry("raymoe, compiled", our_step, SHARDED | COMPILED),
+    NARROW,
     Entry("raymoe, unbalanced", partial(our_step, balanced=False), SHARDED | {"data.path": None}, same_work=False),
 ]
 TRANSFORMERS = [
@@ -75,7 +81,7 @@ def run(options: Options) -> Result:
         " and an enlarged embedding balance the load. The unbalanced row is an untrained model on real text. It and"
         " the rows that drop routes count towards no target.",
     ]
-    entries = [*OURS, *TRANSFORMERS]
+    entries = [*OURS, *TRANSFORMERS, *([NARROW_PEER] if library.has_bf16() else [])]  # or it would take minutes
     if find_spec("deepspeed"):
         entries += DEEPSPEED
     else:
@@ -94,11 +100,18 @@ def run(options: Options) -> Result:
         apart = stack.enter_context(Team(2, linked=False)).build(our_step, shape | halves)
         apart()
         timings = interleave(steps | {APART: apart}, turns=options.turns(11), warmup=0)
+        best = sum(teams[2, "tuned"].run(best_cpu_rate, False, options.quick))
 
     rows = [_row(entry, steps[entry.id], timings[entry.id], tokens_per_step(shape)) for entry in entries]
     ceiling = {"step": timings[APART], "against 1 worker": timings[ALONE.id].median / timings[APART].median}
+    flops = sizes(Config.from_flat(shape).model).flops_per_token * tokens_per_step(shape)
+    share = 100 * flops / timings[DEFAULT.id].median / best
+    targets = [
+        *_targets(entries, timings),
+        Target(f"Share of {best / 1e9:.0f} GFLOP/s, the best matmul rate", share, "at least", 60, "%"),
+    ]
     plot = Plot("bars", "Whole step", "trainer", "tokens/s", "set-up")
-    return Result(notes, {"Whole step": rows, APART: [ceiling]}, _targets(entries, timings), [plot])
+    return Result(notes, {"Whole step": rows, APART: [ceiling]}, targets, [plot])
 
 
 def _row(entry: Entry, step: Contender, timing: Timing, tokens: int) -> Row:
@@ -130,4 +143,6 @@ def _targets(entries: list[Entry], timings: dict[str, Timing]) -> list[Target]:
         lead("Our defaults against the best uncompiled peer", DEFAULT, [p for p in peers if not p.compiled], 1.4),
         lead("Our fastest setting against the best peer", fastest, peers, 1.4),
         Target("2 workers against 1", seconds(ALONE) / seconds(DEFAULT), "at least", 1.75),
+        lead("bf16 against our fp32", NARROW, [DEFAULT], 1.0 if NARROW_PEER in entries else 1 / 1.15),
+        *([lead("bf16 against the peer's", NARROW, [NARROW_PEER], 1.5)] if NARROW_PEER in entries else []),
     ]

@@ -38,7 +38,8 @@ def transformers_step(keys: Keys, setting: str) -> Callable[[], Stepped]:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step() -> Stepped:
-        loss, balance_loss = qwen_losses(model, *next(batches), config)
+        with torch.autocast("cpu", torch.bfloat16, config.train.precision == "bf16"):
+            loss, balance_loss = qwen_losses(model, *next(batches), config)
         (loss + balance_loss).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip or math.inf, foreach=True)
         optimizer.step()

@@ -66,7 +66,7 @@ def run(options: Options) -> Result:
     ]
     targets = [
         Target("Against its own expert parallelism", lead(split), "at least", 1.8),
-        Target("Against its best DDP setting", lead(copied), "at least", 1.0),
+        Target("Against its best DDP setting", lead(copied), "at least", 1.15),
     ]
     notes = [f"As the part `step`, from the same weights and batches: {describe(shape)}."]
     return Result(notes, {"Their code": rows}, targets, [Plot("bars", "Their code", "trainer", "tokens/s", "set-up")])

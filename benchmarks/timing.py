@@ -1,11 +1,17 @@
 """How every benchmark is timed: contenders take turns, so that a drift in the machine falls on all alike."""
 
+import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+
+from raymoe.ops import library
+from raymoe.ops.linear import matmul
 
 CPU = torch.device("cpu")
 
@@ -53,6 +59,25 @@ def dense_rate(size: int, dtype: torch.dtype, device: torch.device = CPU, *, tur
     a, b, out = torch.randn(3, size, size, dtype=dtype, device=device)
     timings = interleave({"dense": lambda: torch.mm(a, b, out=out)}, turns=turns, calls=calls, device=device)
     return 2 * size**3 / timings["dense"].median
+
+
+def best_cpu_rate(in_bf16: bool = False, quick: bool = False) -> float:
+    """FLOP/s of the fastest square matmul that any library here reaches: MKL, oneDNN, OpenBLAS or our own."""
+    rates = []
+    for size in (128,) if quick else (768, 1536):
+        a, b = torch.randn(2, size, size)
+        products = {
+            "mkl": functools.partial(torch.mm, a, b),
+            "onednn": functools.partial(torch.nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()),
+            "ours": functools.partial(matmul, a, b, in_bf16=in_bf16),
+        }
+        if in_bf16 and library.has_bf16():
+            products["bf16"] = functools.partial(torch.mm, a.bfloat16(), b.bfloat16())
+        if torch.get_num_threads() == os.cpu_count():  # OpenBLAS takes every core
+            products["openblas"] = functools.partial(np.matmul, a.numpy(), b.numpy())
+        with torch.no_grad():
+            rates += [2 * size**3 / interleave({name: each}, turns=7)[name].median for name, each in products.items()]
+    return max(rates)
 
 
 def markdown_table(rows: Sequence[Mapping[str, object]]) -> str:

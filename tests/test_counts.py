@@ -2,6 +2,7 @@
 
 import functools
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +17,12 @@ from benchmarks.tiny_families import publish
 from raymoe import Layout
 from raymoe.config import Config, DataConfig
 from raymoe.data import prepare_corpus
+from raymoe.inference import load_model
 from raymoe.plan.workload import Workload
 from raymoe.run.derived_keys import derive_keys
 from raymoe.train.metrics import step_metrics
 from raymoe.train.trainer import Trainer
+from tests.inference.trained import train_run
 from tests.ops.experts.interpreter import start_interpreter
 from tests.runs import CPU, small
 from tests.workers import Workers
@@ -126,3 +129,20 @@ def test_without_triton_bf16_takes_the_grouped_and_the_variable_length_kernel(in
     for (wanted, _), (got, _), kernels in interpreting.run(on_both, keys, isolated, False):
         assert kernels == {"varlen_attn"}
         assert all((got[name] - each).norm() <= 2**-5 * each.norm() for name, each in wanted.items())
+
+
+def evaluated_on_gpus(folder, free):
+    with (
+        mock.patch.multiple(torch.cuda, device_count=lambda: 3, mem_get_info=lambda device: (free, free)),
+        PretendCuda(triton=False).running(),
+    ):
+        trained = load_model(folder, device=CUDA, compact=True)
+        places = [block.attention.qkv.weight.device.index for block in trained.model.blocks]
+        return places, trained.model.blocks[0].attention.qkv.weight.numel(), trained.evaluate().loss
+
+
+def test_a_model_that_one_gpu_cannot_hold_is_spread_or_streamed(apart, text, tmp_path):
+    keys = {"model.layers": 4, "model.width": 32, "data.isolate_documents": True}
+    wanted = pytest.approx(train_run(tmp_path / "run", text, keys)["val_loss"], rel=1e-10)
+    found = [apart(evaluated_on_gpus, str(tmp_path / "run"), free) for free in (10**6, 250_000, 10**4)]
+    assert found == [([0, 0, 0, 0], 3072, wanted), ([0, 1, 1, 1], 3072, wanted), ([0, 0, 0, 0], 0, wanted)]

@@ -1,11 +1,13 @@
 """`launch export`."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass
 from typing import Any, ClassVar
 
 from raymoe.config import ConfigError
 from raymoe.config.keys import key
+from raymoe.data.tokenizer import SETTINGS
 from raymoe.hf.decoder_family import family_config
 from raymoe.hf.published import describe
 from raymoe.hf.settings import as_exported, exported_settings, with_type
@@ -79,7 +81,8 @@ def main(arguments: Sequence[str]) -> None:
                 "model_type": describe(source).family
             }
             for name in PROCESSORS & source.record["files"].keys():
-                write_json(folder / name, source.record["files"][name])
+                if name != "chat_template.json" or not saved.config.data.chat_template:  # it would hide the run's own
+                    write_json(folder / name, source.record["files"][name])
             if "vision_config" in config and not model.pretrained:
                 note("The run drew only a language model, so the export has no weights for the source's other parts.")
         else:
@@ -87,6 +90,10 @@ def main(arguments: Sequence[str]) -> None:
         write_json(folder / GENERATION, generation)
         if tokenizer:
             tokenizer.save(folder)
+            if source and source.record["tokenizer"] == tokenizer.digest:
+                given = source.record.get("tokenizer_defaults", {}).items()
+                defaults = {name: each for name, each in given if name.endswith("_side") or each in tokenizer.added}
+                write_json(folder / SETTINGS, defaults | json.loads((folder / SETTINGS).read_bytes()))
         else:
             note("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
         if drops:

@@ -43,14 +43,13 @@ def main(arguments: Sequence[str]) -> None:
     if chat:
         ChatTemplate(tokenizer)  # refuses a run that has none, before its weights are read
     length, trained = len(tokenizer.encode(prompt)), options.load(saved)
-    from raymoe.inference.generation import generate, narrow_experts
+    from raymoe.inference.generation import generate
 
     model = trained.config.model
     if length > model.seq_len:
         note(f"The prompt has {length:,} tokens, and the model sees only the last model.seq_len={model.seq_len}.")
     if not (prompt or chat or _learned_to_start(saved, opened=length > 0)):
         note("This run never trained on the first token of a document, so it may start badly. Give a prompt or a chat.")
-    narrow_experts(trained)
     sampling = {name: getattr(options, name) for name in ("tokens", "temperature", "top_p", "seed")}
     pieces = generate(trained, prompt, chat=chat, **sampling)
     if isinstance(sys.stdout, io.TextIOWrapper):

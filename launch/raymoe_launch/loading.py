@@ -88,7 +88,7 @@ class RunOptions(Section):
         changes = {name: value for name, value in self.changes.items() if name != "run.dir"}
         if any(map(changes.get, [*TRUSTED, DATASET])):
             sys.path.append(os.getcwd())  # as in training
-        return load_model(saved, step, changes)
+        return load_model(saved, step, changes, compact=True)
 
 
 def note(text: str) -> None:

@@ -4,13 +4,22 @@ import pytest
 import torch
 
 from raymoe import MoE
+from raymoe.config.hardware import LOGITS_PER_CHUNK
+from raymoe.ops import gpu
+from raymoe.ops.attention import Heads, prepare
 from raymoe.ops.experts import choose_kernel
 from raymoe.ops.experts.routes import RoutingPlan
+from raymoe.ops.loss import summed_cross_entropy
+from raymoe.ops.mixing import mix
+from raymoe.ops.norm import rms_norm
+from raymoe.ops.rotary import rotary_tables
+from tests.ops import test_mixing
 from tests.ops.experts.cases import (
     CASES,
     TOLERANCE,
     Case,
     check_against_reference,
+    check_lora,
     check_with_clamp_and_biases,
     differentiate,
     naive_experts,
@@ -88,3 +97,48 @@ def test_the_layer_never_makes_the_host_wait(device, kernel, layer_step):
         layer_step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_lora_matches_the_merged_weights(device):
+    check_lora(choose_kernel("grouped", device, torch.float32), CASES["odd width and hidden"], device)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_packed_documents_match_one_masked_softmax(device, half, seed):
+    test_mixing.check(mix, seed, TOLERANCE[half], half, device)
+
+
+@pytest.mark.parametrize("norm", [0, 64, None], ids=["no norm", "by head", "over all heads"])
+def test_the_fused_norm_and_rotation_match_their_twins(device, half, norm, monkeypatch):
+    monkeypatch.setattr(gpu, "fuses", lambda x: x.dtype != torch.float64)
+    heads, x = Heads(3, 1, 64, 1e-6), torch.randn(2, 37, 5 * 64, device=device)
+    weights = [torch.rand(norm or size, device=device) + 0.5 for size in ((192, 64) if norm != 0 else ())]
+
+    def prepared(x, outer, *weights):
+        qkv = rms_norm(x, outer, 1e-6, half if x.dtype == torch.float32 else None)
+        return torch.cat(prepare(heads, rotary_tables(37, 64, 1e4, x), qkv, *weights), dim=2)
+
+    assert_near_fp64(prepared, [x, torch.rand(320, device=device) + 0.5, *weights], TOLERANCE[half])
+
+
+def test_the_fused_loss_matches_its_twin_at_a_vocabulary_that_does_not_align(device, half, monkeypatch):
+    monkeypatch.setattr(gpu, "fuses", lambda x: x.dtype != torch.float64)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, device.type, 20 * 5003)
+    targets = torch.randint(5003, (50,), device=device)
+
+    def loss(hidden, weight):
+        with torch.autocast(device.type, half):
+            return summed_cross_entropy(hidden, weight, targets)
+
+    assert_near_fp64(
+        loss, [torch.randn(50, 64, device=device), torch.randn(5003, 64, device=device) / 8], TOLERANCE[half]
+    )
+
+
+def assert_near_fp64(function, inputs, tolerance):
+    results = []
+    for dtype in torch.float32, torch.float64:
+        y = function(*(leaves := [each.to(dtype).requires_grad_() for each in inputs]))
+        results.append([y, *torch.autograd.grad(y, leaves, torch.linspace(0.5, 2, y.numel()).view_as(y).to(y))])
+    for got, exact in zip(*results, strict=True):
+        assert (got - exact).abs().max() <= tolerance * exact.abs().max()

@@ -31,7 +31,7 @@ from raymoe.train import train
 from raymoe.train.loop import run_worker
 from raymoe.train.loss import MicroBatch, predict
 from raymoe.train.trainer import Trainer
-from tests.hf.published import edit
+from tests.hf.published import edit, word_tokenizer
 from tests.inference.trained import launch
 from tests.runs import CPU
 from tests.whole_runs import curve, notices, saved_tensors
@@ -445,3 +445,12 @@ def test_the_gradient_check_passes_a_recurrence_and_long_rope(tiny, keyed, tmp_p
     (tmp_path / "config.json").write_text(json.dumps(default_config("phimoe", rope_parameters=rope)))
     for source in tiny("qwen3_next"), tmp_path:
         assert not check_gradients(keyed(source, {"data.tokenizer": "bytes"})).failed
+
+
+def test_an_export_pads_as_its_sources_class_of_tokenizer_did(tiny, keyed, tmp_path, capsys):
+    source = word_tokenizer(shutil.copytree(tiny("afmoe"), tmp_path / "source"), 256)
+    edit(source / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    run(config := keyed(source, {"train.steps": 1}))
+    exported(capsys, config)
+    before, after = (transformers.AutoTokenizer.from_pretrained(each) for each in (source, tmp_path / "out"))
+    assert (after.padding_side, after.unk_token) == (before.padding_side, before.unk_token) == ("left", "<unk>")

@@ -7,7 +7,7 @@ import torch
 
 from raymoe.data.tokenizer import load_tokenizer
 from raymoe.inference import generate, load_model
-from raymoe.inference.generation import narrow_experts, sample, stream_text
+from raymoe.inference.generation import sample, stream_text
 from tests.inference.trained import launch, train_run, write_tokenizer
 
 VERSE = "the king said: 日本, é😀 north"
@@ -102,10 +102,10 @@ def test_the_seed_decides_a_text_far_longer_than_the_context(untrained):
     assert 50 <= len(first) <= 60  # a spare row would give no text, and they are 7 in 8
 
 
-def test_experts_cast_once_give_the_same_text(untrained):
+def test_matrices_that_are_held_in_bf16_give_the_same_text(untrained):
     trained = load_model(str(untrained), changes={"train.precision": "bf16"})
     before = list(generate(trained, tokens=20))
-    narrow_experts(trained)
+    trained = load_model(str(untrained), changes={"train.precision": "bf16"}, compact=True)
     assert trained.model.blocks[0].mlp.moe.experts.w_in.dtype == torch.bfloat16
     assert list(generate(trained, tokens=20)) == before
 

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from raymoe.config import ConfigError, MoEConfig
@@ -192,7 +193,23 @@ def check_weights(name: str, carries: bool) -> dict[str, Any]:
         if unit.target in matrices
         for _, name in unit.sources
     ]
-    return {"in_bf16": all(narrow), "tensors": taken, "carried": [name for name in tensors if name not in taken]}
+    return {
+        "in_bf16": all(narrow),
+        "tokenizer_defaults": _tokenizer_defaults(source),
+        "tensors": taken,
+        "carried": [name for name in tensors if name not in taken],
+    }
+
+
+def _tokenizer_defaults(source: Source) -> dict[str, str]:
+    """What its tokenizer's class would give, since an export's tokenizer is of the plain class."""
+    try:
+        folder = source.file("tokenizer_config.json").parent  # type: ignore[union-attr]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # it has none, or one with code of its own
+        return {}
+    names = "padding_side", "truncation_side", "bos_token", "eos_token", "pad_token", "unk_token"
+    return {name: str(value) for name in names if (value := getattr(tokenizer, name, None))}
 
 
 def _held_narrow(model: Any) -> Collection[str]:

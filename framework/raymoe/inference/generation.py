@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.seeds import derive_seed
@@ -15,11 +16,13 @@ from raymoe.data.record import BadRecordError
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.hf.settings import end_ids, exported_settings
 from raymoe.inference.trained import TrainedModel
-from raymoe.moe.experts import RoutedExperts
 from raymoe.output import tell
 from raymoe.run.fitting import context_length
 from raymoe.run.saved import token_ids
 from raymoe.train.loss import MicroBatch, autocast, predict
+
+# cuDNN would plan anew for each length, and so for each token.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def generate(
@@ -57,7 +60,7 @@ def generate(
 
     def sampled(more: list[int]) -> Iterator[int]:
         while True:
-            with autocast(trained.precision, trained.device):
+            with autocast(trained.precision, trained.device), sdpa_kernel(WITHOUT_CUDNN):
                 logits = context.extend(more)[: tokenizer.vocab]  # the embedding may have spare rows
             if not logits.isfinite().all():
                 raise RaymoeError(
@@ -91,14 +94,6 @@ def _up_to(end: str, pieces: Iterable[str]) -> Iterator[str]:
         yield held[:safe]
         held = held[safe:]
     yield held
-
-
-def narrow_experts(trained: TrainedModel) -> None:
-    """Under bf16, casts the experts once. A pass would cast all of them, to the same values, for each token."""
-    for module in trained.model.modules():
-        if isinstance(module, RoutedExperts) and trained.precision == "bf16":
-            for stack in (each for each in module.parameters() if each.dim() == 3):
-                stack.data = stack.data.bfloat16()
 
 
 class Context:

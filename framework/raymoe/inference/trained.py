@@ -17,8 +17,11 @@ from raymoe.config.targets import TARGET
 from raymoe.data import Corpus, Sampler, make_sampler, set_samplers
 from raymoe.data.tokenizer import Tokenizer
 from raymoe.inference.held_out import DATASET, PATHS, READING, check_repeated, other_path, other_text, own_text
+from raymoe.inference.placement import homes, move_block
+from raymoe.model.interface import adaptable_matrices, blocks_of
 from raymoe.run.checkpoint import WeightReader, model_tensors
 from raymoe.run.saved import SavedRun, read_run, tokenizer_of
+from raymoe.train.lora import freeze
 from raymoe.train.loss import Evaluation, chosen_precision, evaluate, validation_batches
 from raymoe.train.parallelize import give_values, new_model
 
@@ -67,11 +70,14 @@ def load_model(
     device: torch.device | None = None,
     *,
     streaming: bool = False,
+    compact: bool = False,
 ) -> TrainedModel:
     """`step` is "last", "best" or a number. `changes` are config keys that leave the weights' shapes alone.
 
     With `data.path` among them, `evaluate` measures all of that text, as `launch eval` does.
-    With `streaming`, a block's weights are read each time that it runs, so that memory holds only one.
+    With `streaming`, a block's weights are read each time that it runs, so that memory holds only one. That is also
+    the way out where not even all of this machine's GPUs hold them. With `compact`, a run in bf16 has its blocks'
+    matrices so, and frozen.
     A run with a model or a router of your own loads only if `changes` names it again, as `model.custom._target_`.
     Likewise, it reads a dataset of your own only with `data.dataset._target_`.
     """
@@ -89,14 +95,19 @@ def load_model(
             on_error.callback(shutil.rmtree, scratch)
             other = other_text(saved, config, changes, os.fspath(path), Path(scratch))
             weakref.finalize(other, on_error.pop_all().close)
-    model = _loaded(config, saved, step, device, streaming)
+    model = _loaded(config, saved, step, device, streaming, compact)
     return TrainedModel(model.eval(), config, step, saved, device, other, datasets)
 
 
-def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, streaming: bool) -> torch.nn.Module:
+def _loaded(
+    config: Config, saved: SavedRun, step: int, device: torch.device, streaming: bool, compact: bool
+) -> torch.nn.Module:
     read = WeightReader(saved, step)
     model = new_model(config, None if config.model.is_decoder else saved.source())
-    vars(model)["reads_weights"] = not config.model.is_decoder  # as a family's code for generation may
+    in_bf16 = chosen_precision(config.train.precision, device) == "bf16"
+    if not (in_bf16 or config.model.is_decoder):  # as a family's code for generation may
+        vars(model)["reads_weights"] = True
+    narrow = {name for name, each in adaptable_matrices(model).items() if each.may_narrow and in_bf16 and compact}
     dtype = torch.float64 if config.train.precision == "fp64" else torch.float32
     names = {module: name for name, module in model.named_modules()}
     streamed: set[str] = set()
@@ -118,10 +129,32 @@ def _loaded(config: Config, saved: SavedRun, step: int, device: torch.device, st
         block.register_forward_pre_hook(fetch)
         block.register_forward_hook(lambda *_: resize({}))
 
-    if config.model.is_decoder and not (streaming or config.model.own_code() or config.freezes):
-        model.to(dtype).to_empty(device=device)  # drawing a large model's weights takes longer than loading them
+    def size(module: torch.nn.Module) -> int:
+        named = module.named_parameters(names[module])
+        return sum(each.numel() * (2 if name in narrow else dtype.itemsize) for name, each in named)
+
+    blocks = list(dict.fromkeys(blocks_of(model)))
+    sizes = list(map(size, blocks))
+    places = None if streaming else homes(sizes, size(model) - sum(sizes), device)
+
+    def settle(block: torch.nn.Module) -> None:
+        for name, each in block.named_parameters(names[block]):
+            if name in narrow:
+                each.requires_grad_(False).data = each.data.bfloat16()
+        if places is None:
+            stream(block)
+        else:
+            move_block(block, places[blocks.index(block)], device)
+
+    if config.model.is_decoder and not config.model.own_code():  # drawing would take longer than loading
+        tune = freeze(model.to(dtype), config, dtype)
+        for child in model.children():
+            for part in child if child is model.blocks else [child]:  # type: ignore[attr-defined]
+                part.to_empty(device=device)
+                for finish in (tune, settle) if part in blocks else ():
+                    finish(part)
     else:  # it may have buffers that no checkpoint holds
-        give_values(model, config, device, dtype, None, False, stream if streaming else lambda block: None)
+        give_values(model, config, device, dtype, None, False, settle)
     read({name: each for name, each in model_tensors(model).items() if name not in streamed})
     return model
 

@@ -97,7 +97,7 @@ def step_time(work: Workload, transfers: list[Transfer], held_bytes: float, plan
     micro_batch_s -= (1 - learning) * (loss_flops + sum(3 * branch.flops for branch in chain)) / rate
     backward_s = sum((2 + branch.rerun) * branch.flops for branch in chain) / rate
 
-    # A rerun moves the forward's third again. The loss rewrites its logits, and zeroes, scales and adds their weight's gradient.
+    # A rerun moves a third again. The loss rewrites its logits, and zeroes, scales and adds the head's gradient.
     head = work.architecture.outer.matrix_size * ("head" in work.tuned.kinds)
     moved = sum(branch.moved * (1 + branch.rerun / 3) for branch in chain)
     moved += 2 * work.tokens * model.vocab * work.narrow + 6 * head * work.wide

@@ -131,7 +131,8 @@ def forward(model: nn.Module, loss: Loss, batch: MicroBatch, precision: str, ste
             plain = total.detach() if type(loss) is Loss else cross_entropy(output, batch)
     if not torch.is_grad_enabled() and hasattr(model, "reshard"):  # FSDP would do so in backward
         model.reshard()  # type: ignore[operator]
-    return Sums(total, plain, sum(collected.aux_losses, plain.new_zeros(())), extras, collected.stats)
+    aux_loss = sum((each.to(plain.device) for each in collected.aux_losses), plain.new_zeros(()))
+    return Sums(total, plain, aux_loss, extras, collected.stats)
 
 
 def predict(model: nn.Module, batch: MicroBatch, step: int | None = None) -> ModelOutput:

@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from raymoe.config.hardware import LOGITS_PER_CHUNK
 from raymoe.ops import gpu
 from raymoe.ops.attention import Heads, prepare
 from raymoe.ops.experts import fused
@@ -57,6 +58,7 @@ def compile_rows(architecture):
         mock.patch.object(gpu, "launch", launch),
         mock.patch.object(gpu, "fuses", lambda x: True),
         mock.patch.object(torch, "is_autocast_enabled", lambda device: False),
+        mock.patch.dict(LOGITS_PER_CHUNK, meta=2**28),
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
     ):
         x, weight = torch.empty(2, 4096, 2048, requires_grad=True), torch.empty(2048)
