@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from raymoe.config import CheckpointConfig, ConfigError, TrainingError
+from raymoe.inference import load_model
 from raymoe.run import checkpoint as checkpoint_module
-from raymoe.run.checkpoint import load_weights
 from raymoe.run.saved import read_run
 from raymoe.run.store import CheckpointInfo, CheckpointStore, best, to_keep
 from raymoe.storage import StoragePath
@@ -22,7 +22,7 @@ from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.trainer import Trainer
 from tests.run.kills import kill_at_every_moment
-from tests.runs import CPU, small
+from tests.runs import small
 from tests.whole_runs import (
     Crash,
     assert_same_bits,
@@ -160,12 +160,11 @@ def test_one_process_loads_the_weights_and_buffers_of_a_sharded_run(workers, tex
     keys = BUFFERED | {"train.steps": 3, "checkpoint.every": 2}
     workers(2).run(run, text, tmp_path / "sharded", keys | {"parallel.shard": True})
     run(text, tmp_path / "alone", keys)
-    model = Trainer(small(keys), corpus, CPU).model
-    load_weights(model, read_run(tmp_path / "sharded"), 2)
+    model = load_model(str(tmp_path / "sharded"), 2).model
     expected = {name[6:]: each for name, each in saved_tensors(tmp_path / "alone", 2).items() if name[:6] == "model."}
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=1e-8, atol=1e-10)
     assert expected["blocks.0.mlp.moe.router.balance_bias"].any()
 
     flip_a_bit(checkpoint(tmp_path / "sharded", 2) / "__1_0.distcp")
     with pytest.raises(ConfigError, match=r"__1_0\.distcp was cut or altered\. Other steps: 3"):
-        load_weights(model, read_run(tmp_path / "sharded"), 2)
+        load_model(str(tmp_path / "sharded"), 2)

@@ -34,7 +34,8 @@ def attention(
     if attention_mask is not None or unknown or query.shape[2] != key.shape[2]:
         raise ConfigError(f"{type(module).__name__} gives its attention {[*unknown, 'a mask'][0]}, which ours lacks.")
     rules = Rules(scaling, sliding_window, s_aux, softcap, dropout)
-    return mix(*(each.transpose(1, 2) for each in (query, key, value)), raymoe_documents, rules).contiguous(), None
+    q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+    return mix(q, k, v, raymoe_documents, rules).contiguous(), None
 
 
 transformers.AttentionInterface.register(ATTENTION, attention)

@@ -149,7 +149,7 @@ def _loaded(
     if config.model.is_decoder and not config.model.own_code():  # drawing would take longer than loading
         tune = freeze(model.to(dtype), config, dtype)
         for child in model.children():
-            for part in child if child is model.blocks else [child]:  # type: ignore[attr-defined]
+            for part in blocks if isinstance(child, torch.nn.ModuleList) else [child]:
                 part.to_empty(device=device)
                 for finish in (tune, settle) if part in blocks else ():
                     finish(part)

@@ -170,7 +170,7 @@ class RoutedExperts(ExpertShard):
         arrived, borrowed = sent.wait(with_staying=not overlap), lending.wait() if lending else ()
         slots = held + (len(borrowed[0]) if borrowed else 0)
         results = compute(*arrived.of_slots(0, held), *whole)
-        if sum(arrived.counts[held:]):
+        if any(arrived.counts[held:]):
             results = results + compute(*arrived.of_slots(held, slots), *borrowed)
         if not overlap:
             results, own = results.split([sum(sent.sizes.rows_in), len(sent.staying.rows)])
@@ -178,7 +178,7 @@ class RoutedExperts(ExpertShard):
         add_results = dispatcher.combine(sent, results, anchors=borrowed)
         if overlap and half < held:
             parts.append(compute(*sent.staying.of_slots(half, held), *late))
-        if overlap and sum(sent.staying.counts[held:]):
+        if overlap and any(sent.staying.counts[held:]):
             parts.append(compute(*sent.staying.of_slots(held, slots), *borrowed))
         return add_results(functools.reduce(torch.add, parts))
 

@@ -59,7 +59,7 @@ def mix(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = None, rul
         if (flash and (documents or rules.window)) or (shares := native_shares(q, k, v)):
             v = v if kept == width else F.pad(v, (0, width - kept))
             if flash:
-                mixed = _variable_length(*(each.to(dtype) for each in (q, k, v)), documents, rules)
+                mixed = _variable_length(q.to(dtype), k.to(dtype), v.to(dtype), documents, rules)
             else:
                 plain = functools.partial(plain_mix, documents=documents, rules=rules)
                 mixed = NativeMixing.apply(
@@ -73,7 +73,7 @@ def plain_mix(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = Non
     """One document at a time."""
     if documents is not None and len(documents.lengths) > len(q):
         parts = zip(*(each.flatten(0, 1)[None].split(documents.lengths, dim=1) for each in (q, k, v)), strict=True)
-        return torch.cat([plain_mix(*part, rules=rules) for part in parts], dim=1).view(*q.shape[:3], -1)
+        return torch.cat([plain_mix(q, k, v, None, rules) for q, k, v in parts], dim=1).view(*q.shape[:3], -1)
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     (_, heads, length, width), by_hand = q.shape, rules.sinks is not None or rules.softcap
     slides, seen = rules.window and rules.window < length, None
@@ -103,8 +103,8 @@ def _variable_length(q: Tensor, k: Tensor, v: Tensor, documents: Documents | Non
     options: dict[str, Any] = {"scale": rules.scale, "window_size": ((rules.window or 0) - 1, 0)}
     if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:  # torch 2.11 does it unasked
         options["enable_gqa"] = True
-    packed = (each.flatten(0, 1) for each in (q, k, v))
-    return varlen.varlen_attn(*packed, bounds, bounds, longest, longest, **options).view(q.shape)  # type: ignore[union-attr, call-arg]
+    packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    return varlen.varlen_attn(*packed, bounds, bounds, longest, longest, **options).view(q.shape)  # type: ignore[union-attr]
 
 
 def native_shares(first: Tensor, *others: Tensor) -> list[list[int]]:

@@ -58,7 +58,7 @@ def prefetch(model: nn.Module) -> None:
     from torch.distributed.fsdp import FSDPModule
 
     branches = [branch for block in blocks_of(model) for branch in branches_of(block)]
-    units = [[each for each in branch.modules() if isinstance(each, FSDPModule)] for branch in branches]
+    units: list[Any] = [[each for each in branch.modules() if isinstance(each, FSDPModule)] for branch in branches]
     for first, second in itertools.pairwise(units):
         first[0].set_modules_to_forward_prefetch(second)
         second[0].set_modules_to_backward_prefetch(first)
@@ -90,7 +90,7 @@ def _fully_shard(unit: nn.Module, layout: Layout, whole: set[Tensor], narrow: se
     options["ignored_params"] = whole
     for experts in stacks if layout.replicas > 1 else ():
         # Along each expert's rows, since a worker may hold fewer experts than there are replicas.
-        cut = options | {"reshard_after_forward": True, "shard_placement_fn": lambda _: Shard(1)}
+        cut: dict[str, Any] = options | {"reshard_after_forward": True, "shard_placement_fn": lambda _: Shard(1)}
         fully_shard(experts, mesh=layout.mesh["replica"], **cut)
     fully_shard(unit, mesh=DeviceMesh.from_group(layout.world_group, layout.mesh.device_type), **options)
 
