@@ -29,8 +29,9 @@ DEFAULT = (
     "chat",
     "counts",
     "borrowing",
+    "recipes",
 )
-ON_TEXT = ("learning", "quality", "upcycle", "published", "lora")  # these need --data
+ON_TEXT = ("learning", "quality", "upcycle", "published", "lora", "axes", "muon")  # these need --data
 NAMES = (*DEFAULT, *ON_TEXT, "long_run")
 MODULES = {"ray": "on_ray"}  # a file named ray.py would hide Ray from a script that is run from this folder
 RESULTS = Path(__file__).parent / "results"

@@ -25,7 +25,7 @@ def run(options: Options) -> Result:
 
     def measure(growth: Callable[..., int], allocator: str, mode: str, layers: int) -> Row:
         with Team(threads=2, allocator=allocator) as team:
-            (size,) = team.run(_activation_bytes, growth, keys(mode, layers))
+            (size,) = team.run(activation_bytes, growth, keys(mode, layers))
         return {"mode": mode, "layers": layers, ACTIVATIONS: size / MIB}
 
     sizes = [measure(tensor_growth, "tuned", mode, layers) for mode in MODES for layers in depths]
@@ -70,7 +70,7 @@ def _deliveries(keys: Keys) -> list[Row]:
     for keep in (False, True):
         chosen = keys | {"parallel.expert": 2, "model.keep_delivered": keep}
         with Team(2, allocator="default") as team:
-            resident = max(team.run(_activation_bytes, resident_growth, chosen))
+            resident = max(team.run(activation_bytes, resident_growth, chosen))
             step = team.build(our_step, chosen)
             step()
         steps[f"keep_delivered={keep}"] = step.results[0]
@@ -81,7 +81,7 @@ def _deliveries(keys: Keys) -> list[Row]:
     return [row | {"% of bytes saved": 100 * (1 - row["all-to-all, MiB a step"] / full)} for row in rows]
 
 
-def _activation_bytes(growth: Callable[[Callable[[], object]], int], keys: Keys) -> int:
+def activation_bytes(growth: Callable[[Callable[[], object]], int], keys: Keys) -> int:
     trainer = our_trainer(keys)
     # Subtracting the gradients afterwards would be wrong: with `store`, the peak comes before any exists.
     for parameter in trainer.model.parameters():

@@ -33,6 +33,7 @@ RECOMPUTE, REVERSIBLE = "model.memory=recompute", "model.stream=coupled model.me
 TWO, SPLIT = "cluster.workers=2", "cluster.workers=2 parallel.expert=2"
 FOUR = "cluster.workers=4 train.global_batch=32"
 HEAVY = "model.moe.hidden=512"  # weights outweigh activations
+MUON = "optim.algorithm=muon"
 CASES = [
     "",
     RECOMPUTE,
@@ -69,6 +70,16 @@ CASES = [
     f"{FOUR} parallel.expert=2 {RECOMPUTE}",
     f"{FOUR} parallel.expert=2 parallel.shard=true {HEAVY} train.micro_batch=2 train.precision=bf16",
     f"{FOUR} parallel.shard=true {HEAVY} {RECOMPUTE} train.micro_batch=2",
+    f"{TWO} parallel.context=2",
+    f"{SPLIT} parallel.context=2 model.kv_heads=1 {RECOMPUTE}",
+    f"{TWO} parallel.pipeline=2",
+    f"{TWO} parallel.pipeline=2 model.vocab=32768 model.tie_embeddings=true {RECOMPUTE}",
+    f"{TWO} {HEAVY} {MUON}",
+    f"{SPLIT} parallel.shard=true {HEAVY} {MUON}",
+    f"{FOUR} parallel.context=4",
+    f"{FOUR} parallel.pipeline=4",
+    f"{FOUR} parallel.pipeline=2 parallel.context=2 parallel.expert=2 train.micro_batch=4",
+    f"{FOUR} parallel.pipeline=2 parallel.shard=true {HEAVY} {MUON}",
 ]
 
 
@@ -89,6 +100,8 @@ class Watcher(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.c10d._allgather_base_.default:
             self.sent["gather"] += args[0].nbytes - args[1].nbytes
+        elif func is torch.ops._c10d_functional.all_gather_into_tensor.default:
+            self.sent["gather"] += result.nbytes - args[0].nbytes
         elif func is torch.ops.c10d._reduce_scatter_base_.default:
             self.sent["reduce_scatter"] += args[1].nbytes - args[0].nbytes
         if not func.is_view:
@@ -114,7 +127,7 @@ def random_corpus(folder: Path) -> Corpus:
 def balance(trainer: Trainer) -> None:
     """Each position gets experts drawn at random, and the same ones when its branch runs again."""
     config, generator = trainer.config, torch.Generator().manual_seed(trainer.layout.rank)
-    moe, tokens = config.model.moe, config.micro_batch * config.model.seq_len
+    moe, tokens = config.model.moe, config.micro_batch * config.model.seq_len // config.parallel.context
     for module in trainer.model.modules():
         if isinstance(module, TopK):
             scores = torch.rand(tokens, moe.experts, generator=generator)
@@ -150,6 +163,7 @@ def run(options: Options) -> Result:
     cases = [RECOMPUTE, f"{SPLIT} parallel.shard=true"] if options.quick else CASES
     base = f"{BASE} {SMALL}" if options.quick else BASE
     configs = {case: config_of(f"{base} {case}") for case in cases}
+    cases = sorted(cases, key=lambda case: configs[case].cluster.workers)
     rows, errors = [], defaultdict[str, list[float]](list)
     for workers, group in itertools.groupby(cases, lambda case: configs[case].cluster.workers):
         with Team(workers) as team:

@@ -16,6 +16,7 @@ from benchmarks.team import Team
 from benchmarks.tiny_families import publish
 from raymoe import Layout
 from raymoe.config import Config, DataConfig
+from raymoe.config.sizes import describe
 from raymoe.data import prepare_corpus
 from raymoe.inference import load_model
 from raymoe.plan.workload import Workload
@@ -78,7 +79,8 @@ def test_nor_for_a_transformers_model(family, apart, isolated, tmp_path):
 
 def test_a_layer_of_7b_moves_under_6_gb_outside_its_matmuls_as_the_plan_says(apart, tmp_path):
     moved = apart(counts.bytes_in_a_layer, SEVEN_B, random_corpus(tmp_path)).total()
-    planned = sum(branch.moved for branch in Workload.of(Config.from_flat(SEVEN_B)).branches[:2])
+    shapes = describe((config := Config.from_flat(SEVEN_B)).model)
+    planned = sum(branch.moved for branch in Workload.of(config, 0, shapes, shapes.tuned(config)).branches[:2])
     assert moved < 6e9 and planned == pytest.approx(moved, rel=0.05)
 
 

@@ -66,9 +66,11 @@ def _described(coverage: Coverage, config: Config) -> str:
         ),
         "your router's logits and select lent to the reference": config.model.moe.router and coverage.routed,
     }
+    sizes = {"pipeline": config.parallel.pipeline, "context": config.parallel.context}
+    axes = "".join(f" parallel.{axis}={size}" for axis, size in sizes.items() if size > 1)
     return (
         f"Checked step {coverage.step} with cluster.workers={config.cluster.workers}"
-        f" parallel.expert={config.parallel.expert} model.memory={config.model.memory}:"
+        f"{axes} parallel.expert={config.parallel.expert} model.memory={config.model.memory}:"
         f" {', '.join(text for text, happened in events.items() if happened)}."
     )
 

@@ -4,11 +4,11 @@ import math
 import shlex
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.overrides import parse_overrides, spelled, split
+from raymoe.hf.adoption import check_axes
 from raymoe.hf.published import architecture_of
 from raymoe.plan import Prediction, predict, rank_layouts
 from raymoe.plan.config import PlanConfig
@@ -17,8 +17,15 @@ from raymoe_launch.compose import compose
 from raymoe_launch.reference import key_entries
 
 KEYS = dict(PlanConfig.declared_keys())
+AXES = ("parallel.pipeline", "parallel.context")
 LAYOUT = ("parallel.expert", "parallel.shard", "train.micro_batch", "model.memory")
-UNSPLIT = ("parallel.expert=1", "parallel.shard=false", "train.micro_batch=null")
+UNSPLIT = (
+    *(f"{axis}=1" for axis in AXES),
+    "parallel.stage_layers=null",
+    "parallel.expert=1",
+    "parallel.shard=false",
+    "train.micro_batch=null",
+)
 MOST_WORKERS = 16_384
 GIB = 2**30
 
@@ -51,7 +58,7 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
     if refusal:
         _say(f"As given, this would not start: {refusal}")
     given = None if refusal else predict(asked, plan)
-    best = rank_layouts(_on(asked, workers), plan)[0]
+    best = _best(asked, workers, plan)
     if not best.fits:
         print(f"Nothing fits on this many: the smallest layout needs {best.memory.total / GIB:,.1f} GiB.")
         best = _on_more_workers(asked, workers, plan) or best
@@ -90,6 +97,7 @@ def _compose(composed: Callable[..., Config]) -> tuple[Config, int, ConfigError 
     """The config and its workers. If only the layout is wrong, the config is that of one worker, with the reason."""
     try:
         config = composed()
+        check_axes(config, None)
     except ConfigError as refusal:
         if "divide" not in str(refusal):
             raise
@@ -98,20 +106,18 @@ def _compose(composed: Callable[..., Config]) -> tuple[Config, int, ConfigError 
     return config, config.cluster.workers, None
 
 
-def _on(config: Config, workers: int) -> Config:
-    """Unsplit, with the batch rounded up to a multiple of the workers."""
-    batch = workers * math.ceil(config.train.global_batch / workers)
-    return replace(
-        config,
-        cluster=replace(config.cluster, workers=workers),
-        parallel=replace(config.parallel, expert=1, shard=False),
-        train=replace(config.train, global_batch=batch, micro_batch=None),
-    )
+def _best(config: Config, workers: int, plan: PlanConfig) -> Prediction:
+    """The batch is rounded up to a multiple of the workers only if no layout that fits can share it as it is."""
+    found = rank_layouts(config, plan, workers=workers)
+    if not (found and found[0].fits) and config.train.global_batch % workers:
+        batch = workers * math.ceil(config.train.global_batch / workers)
+        found += rank_layouts(config, plan, workers=workers, batch=batch)
+    return next((each for each in found if each.fits), None) or min(found, key=lambda each: each.memory.total)
 
 
 def _on_more_workers(config: Config, workers: int, plan: PlanConfig) -> Prediction | None:
     powers = (2**power for power in range(workers.bit_length(), MOST_WORKERS.bit_length()))
-    return next((best for more in powers if (best := rank_layouts(_on(config, more), plan)[0]).fits), None)
+    return next((best for more in powers if (best := _best(config, more, plan)).fits), None)
 
 
 def _hardware(plan: PlanConfig) -> str:
@@ -134,7 +140,8 @@ def _show(columns: dict[str, Prediction], timed: bool = True) -> None:
 def _cells(prediction: Prediction, timed: bool) -> list[tuple[str, str]]:
     flat, memory, traffic, time = prediction.config.flat(), prediction.memory, prediction.traffic, prediction.time
     rows = [
-        (key, spelled(flat[key])) for key in ("cluster.workers", *LAYOUT, "model.recompute", "model.keep_delivered")
+        (key, spelled(flat[key]))
+        for key in ("cluster.workers", *AXES, *LAYOUT, "model.recompute", "model.keep_delivered")
     ]
     rows.append((f"Peak of a worker, in {prediction.precision}", _bytes(memory.total)))
     rows += [(f"  {part}", _bytes(amount)) for part, amount in memory._asdict().items()]
@@ -144,7 +151,13 @@ def _cells(prediction: Prediction, timed: bool) -> list[tuple[str, str]]:
     rows += [(f"  {part.replace('_', '-')}", _bytes(amount)) for part, amount in traffic._asdict().items()]
     if timed:
         rows.append(("Step", _seconds(time.total)))
-        parts = "matmuls", "other passes, and Adam", "waiting for tokens", "waiting for all-reduce, FSDP"
+        parts = (
+            "matmuls",
+            "other passes, and the update",
+            "waiting for tokens",
+            "waiting for all-reduce, FSDP",
+            "filling the pipeline",
+        )
         rows += [(f"  {part}", _seconds(seconds)) for part, seconds in zip(parts, time, strict=True)]
         rows += [("Tokens/s", f"{prediction.tokens_per_s:,.0f}"), ("MFU", f"{prediction.mfu:.0%}")]
     return rows

@@ -92,11 +92,13 @@ class RunView:
         self._screen.console.print(self._prefix + text, style=style)
 
     def _start(self, event: Started) -> None:
-        workers, expert = event.workers, event.expert
+        workers = event.workers
+        cuts = {"the blocks": event.pipeline, "each sequence": event.context, "the experts": event.expert}
+        split = " and ".join(f"{what} split {ways} ways" for what, ways in cuts.items() if ways > 1)
         shape = (
             f"{_count(event.parameters)} parameters, {_count(event.active_parameters)} active, in {event.precision}"
             f" on {workers} {event.device.partition(':')[0]} worker{'s' * (workers > 1)}"
-        ) + (f", with the experts split {expert} ways." if expert > 1 else ".")
+        ) + (f", with {split}." if split else ".")
         if shape != self._shape:
             self._say(shape)
         if event.step:

@@ -25,6 +25,10 @@ TOGETHER = [
     f"{TWO} parallel.shard=true model.moe.hidden=256 train.global_batch=4 train.micro_batch=1",
     f"{SPLIT} model.moe.shared=2 model.moe.groups=4 model.moe.top_groups=2 train.global_batch=32",
     f"{SPLIT} parallel.shard=true {RECOMPUTE} model.vocab=4096",
+    f"{SPLIT} parallel.context=2 model.kv_heads=1 {RECOMPUTE}",
+    f"{TWO} parallel.pipeline=2 model.layers=4 model.vocab=4096 model.tie_embeddings=true",
+    f"{TWO} parallel.shard=true model.moe.hidden=256 optim.algorithm=muon",
+    "cluster.workers=4 parallel.pipeline=2 parallel.context=2 parallel.expert=2 train.micro_batch=4",
     "cluster.workers=4 parallel.expert=2 train.precision=bf16",
     "cluster.workers=4 parallel.expert=4 model.moe.top_k=2 train.global_batch=32",
 ]

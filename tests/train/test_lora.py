@@ -98,7 +98,7 @@ def test_the_plan_counts_the_weights_and_moments_that_a_worker_holds(source, key
     trainer = trainer_of(keyed(source, LORA, {"train.freeze": "*.0.*att*"}), tmp_path)
     memory = predict(trainer.config, PlanConfig()).memory
     assert memory.weights == pytest.approx(sum(each.nbytes for each in trainer.model.parameters()))
-    assert memory.adam == sum(each.nbytes for name, each in trainer.tensors().items() if name.startswith("adam"))
+    assert memory.optimizer == sum(each.nbytes for name, each in trainer.tensors().items() if name.startswith("adam"))
     architecture = architecture_of(trainer.config.model)
     assert architecture.tuned(trainer.config).flops_per_token < architecture.sizes.flops_per_token
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -138,7 +139,8 @@ class Cluster:
         options = layouts(config)
         if self._address is not None:
             full = self._place_on_nodes(config.cluster, options[-1].cluster.workers)
-            return [dataclasses.replace(full, workers=o.cluster.workers, expert=o.parallel.expert) for o in options]
+            sizes = [(each.cluster.workers, math.lcm(each.parallel.expert, each.parallel.context)) for each in options]
+            return [dataclasses.replace(full, workers=workers, expert=neighbours) for workers, neighbours in sizes]
         refusals = []
         for option in options:  # a single machine neither shrinks nor grows
             try:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib.util
+import itertools
 import math
 import os
 import runpy
@@ -190,20 +191,30 @@ def _too_few_gpus(config: ClusterConfig, gpus: int, where: str, more: str = "") 
 
 
 def layouts(config: Config) -> list[Config]:
-    """The config itself, and then one for each smaller number of workers that divides its batch, largest first."""
+    """The config itself, and then one for each smaller number of workers that can share its batch, largest first."""
     most = config.cluster.workers
     counts = range(most - 1, (config.cluster.min_workers or most) - 1, -1)
-    smaller = (next(_on(config, workers), None) for workers in counts if config.train.global_batch % workers == 0)
-    return [config, *filter(None, smaller)]
+    return [config, *filter(None, (next(_on(config, workers), None) for workers in counts))]
 
 
 def _on(config: Config, workers: int) -> Iterator[Config]:
-    """Expert groups stay as large as they can, and a pass never grows, so that a worker needs the least memory."""
-    share = config.train.global_batch // workers
-    micro_batch = next(size for size in range(config.micro_batch, 0, -1) if share % size == 0)
-    values = config.flat() | {"cluster.workers": workers, "train.micro_batch": micro_batch}
-    for expert in range(min(config.parallel.expert, workers), 0, -1):
-        if config.model.custom and config.parallel.expert % expert:  # its experts are known to divide by no other
+    """Each axis stays as large as it can, and a pass never grows, so that a worker needs the least memory."""
+    parallel, batch = config.parallel, config.train.global_batch
+    for pipeline, context in itertools.product(range(parallel.pipeline, 0, -1), range(parallel.context, 0, -1)):
+        readers, left = divmod(workers, pipeline * context)
+        if left or batch % readers or parallel.context % context:
             continue
-        with contextlib.suppress(ConfigError):
-            yield Config.from_flat(values | {"parallel.expert": expert})
+        values = config.flat() | {
+            "cluster.workers": workers,
+            "parallel.pipeline": pipeline,
+            "parallel.stage_layers": parallel.stage_layers if pipeline == parallel.pipeline else None,
+            "parallel.context": context,
+            "train.micro_batch": next(
+                size for size in range(config.micro_batch, 0, -1) if batch // readers % size == 0
+            ),
+        }
+        for expert in range(min(parallel.expert, workers // pipeline), 0, -1):
+            if config.model.custom and parallel.expert % expert:  # its experts are known to divide by no other
+                continue
+            with contextlib.suppress(ConfigError):
+                yield Config.from_flat(values | {"parallel.expert": expert})

@@ -71,20 +71,28 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
 
 
 def least_memory(config: Config) -> int:
-    """Bytes of one worker's parameters, with their gradients and two moments. Activations come on top."""
+    """Bytes of one worker's parameters, with their gradients and moments. Activations come on top."""
     if config.model.custom or config.optim.custom:  # unknown until a worker has imported it
         return 0
     tuned = architecture(config).tuned(Config() if config.model.own_code() else config)
     parallel, workers, wide = config.parallel, config.cluster.workers, 8 if config.train.precision == "fp64" else 4
+    copies = 2 if config.optim.algorithm == "muon" else 3
     return sum(
-        each * (sum(size) // workers if parallel.shard else size.dense + size.experts // parallel.expert)
-        for size, each in ((tuned.held, wide), (tuned.trained, 3 * wide), (tuned.narrow, 2 - wide))
+        each
+        * (
+            sum(size) // workers
+            if parallel.shard
+            else (size.dense + size.experts // parallel.expert) // parallel.pipeline
+        )
+        for size, each in ((tuned.held, wide), (tuned.trained, copies * wide), (tuned.narrow, 2 - wide))
     )
 
 
 def _resized(layout: Config, full: Config) -> Notice:
+    axes = [name for name in ("parallel.pipeline", "parallel.context") if full.flat()[name] > 1]
+    more = "".join(f" {name}={layout.flat()[name]}," for name in axes)
     return Notice(
-        f"Training on {layout.cluster.workers} of {counted(full.cluster.workers, 'worker')}, with"
+        f"Training on {layout.cluster.workers} of {counted(full.cluster.workers, 'worker')}, with{more}"
         f" parallel.expert={layout.parallel.expert} and train.micro_batch={layout.micro_batch}."
     )
 

@@ -6,7 +6,9 @@ from raymoe.config.errors import ConfigError, RaymoeError, TrainingError
 from raymoe.config.lora import LoraConfig
 from raymoe.config.model import DepthConfig, ModelConfig
 from raymoe.config.moe import MoEConfig
-from raymoe.config.run import Config, EvalConfig, OptimConfig, ParallelConfig, TrainConfig, WandbConfig
+from raymoe.config.optim import OptimConfig
+from raymoe.config.parallel import ParallelConfig
+from raymoe.config.run import Config, EvalConfig, TrainConfig, WandbConfig
 from raymoe.config.saving import CheckpointConfig, RunConfig
 
 __all__ = [

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}  # that the loss holds at once. The planner counts them too
+MUON_BATCH = 2**26  # values after which Muon closes a batch of matrices
 
 
 class Gpu(NamedTuple):

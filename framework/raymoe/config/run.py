@@ -10,37 +10,13 @@ from raymoe.config.errors import ConfigError
 from raymoe.config.keys import Role, Section, Unset, auto_key, key, target_key
 from raymoe.config.lora import LoraConfig, globs
 from raymoe.config.model import ModelConfig
+from raymoe.config.optim import OptimConfig
+from raymoe.config.parallel import ParallelConfig
 from raymoe.config.presets import with_presets
 from raymoe.config.saving import CheckpointConfig, RunConfig
-from raymoe.config.targets import TARGET
 
 FINETUNE = {"optim.lr": 5e-5, "optim.weight_decay": 0.0}  # what pretrained weights survive
 LORA = {"optim.lr": 2e-4, "optim.weight_decay": 0.0}
-
-
-@dataclass
-class ParallelConfig(Section):
-    prefix: ClassVar[str] = "parallel."
-
-    expert: int = key(1, "How many workers share one copy of the experts.", at_least=1)
-    shard: bool = key(
-        False,
-        "Shards weights, gradients and optimizer state by FSDP2: dense ones over all workers, experts' over"
-        " their replicas.",
-    )
-    spare_experts: int = key(
-        0,
-        "How many hot experts a worker may borrow in one layer's pass, to take a share of their tokens.",
-        at_least=0,
-        at_most=1024,
-    )
-    loan_price: int | None = key(
-        None,
-        "The routes that a loan must save, to pay for moving the weights. `null` is 128 on CPUs and 1,024 on GPUs.",
-        at_least=0,
-    )
-    overlap: bool = key(True, "Computes while tokens and gradients travel.")
-    bucket_mb: float = key(25.0, "Size of one gradient all-reduce, in MiB.", above=0)
 
 
 @dataclass
@@ -57,7 +33,8 @@ class TrainConfig(Section):
     global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1, role=Role.FIXED)
     micro_batch: int | None = key(
         None,
-        "Sequences in one forward of one worker, for gradient accumulation. `null` is its whole share.",
+        "Sequences in one forward of one worker, for gradient accumulation. `null` is its whole share, or in a"
+        " pipeline the most that leaves 4 micro-batches for each stage.",
         at_least=1,
     )
     precision: str = key(
@@ -107,50 +84,6 @@ class TrainConfig(Section):
     def check_together(self) -> None:
         if self.epochs and self.tokens:
             raise ConfigError("train.epochs and train.tokens both say how long to train. Leave one out.")
-
-
-@dataclass
-class OptimConfig(Section):
-    prefix: ClassVar[str] = "optim."
-    role: ClassVar[Role] = Role.FREE
-
-    lr: float = auto_key(
-        3e-3, "The peak learning rate. `auto` is 3e-3, or 5e-5 for pretrained weights, or 2e-4 for LoRA.", at_least=0
-    )
-    beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
-    beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
-    eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    weight_decay: float = auto_key(
-        0.1,
-        "Decay of matrices. Norms and biases have none. `auto` is 0.1, or 0 for pretrained weights, LoRA or an"
-        " `optim.custom` that is not an AdamW.",
-        at_least=0,
-    )
-    clip: float | None = key(1.0, "Largest global gradient norm. `null` never clips.", above=0)
-    schedule: str = key("cosine", "After warm-up: cosine, or stable and then linear decay.", choices=("cosine", "wsd"))
-    warmup: int = key(Unset(30), "Steps of linear warm-up.", at_least=0)
-    warmup_share: float | None = key(None, "In place of `warmup`: its share of the steps.", at_least=0, below=1)
-    decay_share: float = key(0.2, "Share of the steps over which `wsd` decays.", above=0, at_most=1)
-    final_lr_ratio: float = key(0.1, "The last step's rate, as a share of `lr`.", at_least=0, at_most=1)
-    custom: dict[str, Any] | None = target_key(
-        "Another optimizer, such as `torch.optim.SGD`: `_target_` is called with the parameter groups and the further"
-        " keys. It follows `lr`, the schedule and `weight_decay`.",
-        role=Role.WEIGHTS,
-    )
-
-    def defaults_here(self) -> dict[str, Any]:
-        may_couple = self.custom and not self.custom[TARGET].endswith("AdamW")  # 0.1 is ruinous as an L2 penalty
-        return super().defaults_here() | ({"optim.weight_decay": 0.0} if may_couple else {})
-
-    def check_together(self) -> None:
-        if self.custom is None:
-            return
-        for name in "lr", "weight_decay":
-            if name in self.custom:
-                raise ConfigError(f"optim.custom.{name} would be overridden. Set optim.{name} in its place.")
-        for name in "beta1", "beta2", "eps":
-            if getattr(self, name) != getattr(OptimConfig, name):
-                raise ConfigError(f"optim.{name} is for the built-in AdamW. Give optim.custom its own arguments.")
 
 
 @dataclass
@@ -204,12 +137,28 @@ class Config(Section):
 
     @property
     def micro_batch(self) -> int:
-        return self.train.micro_batch or self.train.global_batch // self.cluster.workers
+        share, stages = self.train.global_batch // self.data_workers, self.parallel.pipeline
+        most = share if stages == 1 else max(1, share // (4 * stages))  # a pipeline then idles for under a fifth
+        return self.train.micro_batch or next((size for size in range(most, 0, -1) if share % size == 0), 1)
+
+    @property
+    def micro_batches(self) -> int:
+        """Of one worker, in a step."""
+        return self.train.global_batch // (self.data_workers * self.micro_batch)
+
+    @property
+    def stage_workers(self) -> int:
+        return self.cluster.workers // self.parallel.pipeline
+
+    @property
+    def data_workers(self) -> int:
+        """How many parts the global batch is read in."""
+        return self.stage_workers // self.parallel.context
 
     @property
     def replicas(self) -> int:
         """How many workers hold each expert."""
-        return self.cluster.workers // self.parallel.expert
+        return self.stage_workers // self.parallel.expert
 
     @property
     def freezes(self) -> bool:
@@ -224,12 +173,7 @@ class Config(Section):
         return super().defaults_here() | (LORA if self.lora.rank else FINETUNE if self.model.starts_pretrained else {})
 
     def check_together(self) -> None:
-        workers, expert, moe, batch = (
-            self.cluster.workers,
-            self.parallel.expert,
-            self.model.moe,
-            self.train.global_batch,
-        )
+        expert, moe = self.parallel.expert, self.model.moe
         ours = self.model.moe_layers and not self.model.custom  # the user's own is checked as it is built
         if ours and moe.experts % expert:
             raise ConfigError(
@@ -238,20 +182,8 @@ class Config(Section):
             )
         if self.parallel.loan_price is not None and not self.parallel.spare_experts:
             raise ConfigError("parallel.loan_price has no effect while parallel.spare_experts=0.")
-        if workers % expert:
-            raise ConfigError(
-                f"cluster.workers={workers} does not divide by parallel.expert={expert}."
-                f" Use a multiple of {expert} workers."
-            )
-        if batch % workers:
-            raise ConfigError(
-                f"train.global_batch={batch} does not divide by cluster.workers={workers}. Use a multiple of {workers}."
-            )
-        if batch % (workers * self.micro_batch):
-            raise ConfigError(
-                f"train.global_batch={batch} does not divide by cluster.workers={workers} times"
-                f" train.micro_batch={self.micro_batch}. Use a multiple of {workers * self.micro_batch}."
-            )
+        self._check_workers()
+        self._check_axes()
         cut_evenly = self.model.width % self.replicas == 0 and 2 * moe.hidden % self.replicas == 0
         if self.parallel.shard and ours and not cut_evenly:
             raise ConfigError(
@@ -269,3 +201,55 @@ class Config(Section):
             raise ConfigError("model.moe.kernel=triton has no LoRA. Use model.moe.kernel=auto.")
         if (self.train.profile_step or 0) > self.train.steps and not self.train.awaits_data:
             raise ConfigError(f"train.profile_step={self.train.profile_step} is after train.steps={self.train.steps}.")
+
+    def _check_workers(self) -> None:
+        parallel, workers, batch = self.parallel, self.cluster.workers, self.train.global_batch
+        for name, size in ("expert", parallel.expert), ("context", parallel.context):
+            if workers % (whole := parallel.pipeline * size):
+                sizes = {"pipeline": parallel.pipeline, name: size}
+                by = " times ".join(f"parallel.{axis}={each}" for axis, each in sizes.items() if each > 1)
+                raise ConfigError(
+                    f"cluster.workers={workers} does not divide by {by}. Use a multiple of {whole} workers."
+                )
+        readers = self.data_workers
+        by = f"cluster.workers={workers}"
+        by = by if readers == workers else f"{readers} ({by} over parallel.pipeline and parallel.context)"
+        if batch % readers:
+            raise ConfigError(f"train.global_batch={batch} does not divide by {by}. Use a multiple of {readers}.")
+        if batch % (readers * self.micro_batch):
+            raise ConfigError(
+                f"train.global_batch={batch} does not divide by {by} times"
+                f" train.micro_batch={self.micro_batch}. Use a multiple of {readers * self.micro_batch}."
+            )
+
+    def _check_axes(self) -> None:
+        """Refuses what cannot be cut by position or into stages. A source is checked further once it is read."""
+        model, parallel = self.model, self.parallel
+        obstacles = {
+            "context": {
+                "model.custom": model.custom and "raymoe cannot find its attention",
+                "train.loss": self.train.loss and "it would see only a part of each sequence",
+                "train.compile=true": self.train.compile and "attention then waits for other workers",
+                "model.moe.truncate=score": model.moe.truncate == "score"
+                and model.capacity
+                and "it ranks all requests of a sequence",
+            },
+            "pipeline": {
+                "model.custom": model.custom and "raymoe cannot know what passes between its blocks",
+                "model.stream=coupled": model.stream == "coupled" and "its two streams do not cross stages",
+                "model.layer_drop": model.layer_drop and "a stage could be left with no block to run",
+            },
+        }
+        for axis, reasons in obstacles.items():
+            for name, reason in reasons.items():
+                if reason and (size := getattr(parallel, axis)) > 1:
+                    raise ConfigError(f"parallel.{axis}={size} cannot be used with {name}: {reason}. Leave one out.")
+        if model.seq_len % parallel.context:
+            raise ConfigError(f"model.seq_len={model.seq_len} does not divide by parallel.context={parallel.context}.")
+        if not (model.init_from or model.custom):
+            self.check_cuts(model.layers, model.heads)
+
+    def check_cuts(self, layers: int, heads: int) -> None:
+        self.parallel.stages(layers)
+        if heads % self.parallel.context:
+            raise ConfigError(f"The model's {heads} heads do not divide by parallel.context={self.parallel.context}.")

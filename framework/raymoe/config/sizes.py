@@ -3,15 +3,17 @@
 `describe` is held to the real modules by a test. A router of your own counts as the built-in one.
 """
 
+import itertools
 import math
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from raymoe.config.lora import factor_names
 from raymoe.config.model import ModelConfig
 from raymoe.config.run import Config
-from raymoe.config.tuning import Matrix, Shapes, Tuning, tuning_of
+from raymoe.config.tuning import Matrix, Shapes, Tuning, tables, tuning_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +64,17 @@ class Tuned(NamedTuple):
     narrow: Counts  # that are held in bf16
     kinds: set[str]  # of the model's own that train: `dense`, `experts`, and the `head`
     flops_per_token: int
+    tables: int  # the trained parameters outside the blocks
+
+
+class Heads(NamedTuple):
+    queries: int
+    shared: int  # of keys, and of values
+    features: int  # of a key and a value together
+
+    def swapped(self, context: int) -> int:
+        """A token's queries, keys, values and results. Too few keys for the workers are repeated."""
+        return (self.queries + math.lcm(self.shared, context)) * self.features
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,26 @@ class Architecture:
     branches: dict[str, Part]  # by module name, in the order of forward. Layers that are alike share a part
     experts: int
     top_k: int
-    attention_flops: int  # of one layer's scores and mixing, for one token in forward
+    attention_flops: int  # of the mean layer's scores and mixing, for one token in forward
+    heads: Heads
+
+    @cached_property
+    def blocks(self) -> list[list[str]]:
+        """The names of each one's branches."""
+        return [[*names] for _, names in itertools.groupby(self.branches, lambda name: re.findall(r"\.\d+", name)[0])]
+
+    def stage(self, own: range, model: ModelConfig) -> "Architecture":
+        """What a pipeline's stage holds."""
+        if len(own) == len(self.blocks):
+            return self
+        head, others = self.outer.matrices, self.outer.others
+        embedding = head if model.tie_embeddings else {name: others[name] for name in tables(others, model.vocab)}
+        others = {name: shape for name, shape in others.items() if name not in embedding}
+        outer = Part(
+            "outer", head if own.stop == len(self.blocks) else {}, others | (embedding if own.start == 0 else {})
+        )
+        branches = {name: self.branches[name] for at in own for name in self.blocks[at]}
+        return replace(self, outer=outer, branches=branches)
 
     def shapes(self) -> Shapes:
         """Of every parameter, by its name in the model."""
@@ -94,9 +126,12 @@ class Architecture:
         matrices = {f"{name}.{each}": it for name, part in self.branches.items() for each, it in part.adaptable.items()}
         return tuning_of(config, self.shapes(), matrices)
 
-    def tuned(self, config: Config) -> Tuned:
-        tuning = self.tuning(config)
-        shapes, parts = self.shapes() | tuning.factors, self.branches.items()
+    def tuned(self, config: Config, whole: Tuning | None = None) -> Tuned:
+        """A stage needs the tuning of the `whole` model, in which every pattern has its match."""
+        tuning, own = whole or self.tuning(config), self.shapes()
+        factors = {each: tuning.factors[each] for name in own if name in tuning.adapted for each in factor_names(name)}
+        tuning = Tuning(tuning.adapted, factors, tuning.frozen & {*own, *factors}, tuning.narrow & own.keys())
+        shapes, parts = own | factors, self.branches.items()
         stacks = {f"{name}.{each}" for name, part in parts for each in part.experts}
         stacks |= {factor for name in stacks for factor in factor_names(name)} & tuning.factors.keys()
         multiplied = {*self.outer.matrices, *(f"{name}.{each}" for name, part in parts for each in part.matrices)}
@@ -114,7 +149,8 @@ class Architecture:
             for name in learning - tuning.factors.keys()
         }
         per_token = self.sizes.flops_per_token + 3 * flops(set(tuning.factors)) - flops(tuning.frozen)
-        return Tuned(counts(set(shapes)), counts(learning), counts(tuning.narrow), kinds, per_token)
+        outside = counts(learning & {*self.outer.matrices, *self.outer.others}).dense
+        return Tuned(counts(set(shapes)), counts(learning), counts(tuning.narrow), kinds, per_token, outside)
 
 
 def sizes(model: ModelConfig) -> Sizes:
@@ -129,7 +165,8 @@ def describe(model: ModelConfig) -> Architecture:
         branches[f"blocks.{layer}.attention"] = attention
         branches[f"blocks.{layer}.mlp"] = mlp if layer < model.dense_layers else moe
     flops = 2 * model.heads * model.head_width * model.seq_len  # two matmuls over the causal half of the square
-    return Architecture(_outer(model), branches, model.moe.experts, model.moe.top_k, flops)
+    heads = Heads(model.heads, model.key_value_heads, 2 * model.head_width)
+    return Architecture(_outer(model), branches, model.moe.experts, model.moe.top_k, flops, heads)
 
 
 def _outer(model: ModelConfig) -> Part:

@@ -122,10 +122,30 @@ def _for_transformers(
     return values | {IMPLEMENTATION: "transformers"}
 
 
+def check_axes(config: Config, source: Source | None) -> None:
+    """Refuses a published model that cannot be cut by position or into stages."""
+    model, parallel = config.model, config.parallel
+    if model.implementation != "transformers":
+        return config.check_cuts(model.layers, model.heads) if model.init_from else None
+    published = describe(source or Source(model.init_from or ""))
+    obstacles = {
+        "context": not published.splits_positions and "mixes positions in more ways than by plain attention",
+        "pipeline": not published.splits_blocks and "passes more than the residual stream from block to block",
+    }
+    for axis, reason in obstacles.items():
+        if reason and (size := getattr(parallel, axis)) > 1:
+            raise ConfigError(
+                f"parallel.{axis}={size} cannot take effect: transformers' code for {published.family} {reason}."
+                " Leave that key out."
+            )
+    return config.check_cuts(model.layers, published.heads)
+
+
 def check_layout(config: Config, source: Source | None) -> None:
     """Refuses what the shapes of the parameters rule out. Those of the user's own code are known only to a worker."""
     if config.parallel.spare_experts and (config.parallel.expert == 1 or not config.model.moe_layers):
         raise ConfigError("parallel.spare_experts has no effect unless parallel.expert splits some experts.")
+    check_axes(config, source)
     if config.model.own_code():
         return
     architecture, parallel = architecture_of(config.model, source), config.parallel

@@ -59,7 +59,8 @@ def adapt(
         if precise:  # here too, since a rerun in backward is not within the model's call
             block.forward = promoting(block.forward)
     lm = _LanguageModel(model, call, precise, our_attention)
-    vars(model).update(blocks=blocks, predict=lm.predict)
+    vars(model).update(blocks=blocks, predict=lm.predict, ends=(model.get_input_embeddings(), find_head(model)))
+    vars(model)["context"] = None  # a `ContextSplit`, once it is given one
     if capacity is None:  # its cache would not count the requests
         vars(model).update(new_cache=_Cache, next_logits=lm.next_logits)
     return model
@@ -142,10 +143,14 @@ class _LanguageModel:
     def predict(self, inputs: Tensor, padding: Tensor | None = None, documents: Tensor | None = None) -> ModelOutput:
         """Pads come last in their rows, so causality hides them. Positions that start again keep documents apart."""
         options: dict[str, Any] = {"use_cache": False, "output_router_logits": False}
-        if documents is not None:
-            runs = Documents(documents)
-            options["position_ids"] = to_device(torch.arange(inputs.shape[1], device="cpu") - runs.first, inputs.device)
-            options |= {"raymoe_documents": runs} if self._our_attention else {}
+        context, runs = self._model.context, None if documents is None else Documents(documents)
+        if runs or context:
+            positions = torch.arange(inputs.shape[1] * (context.size if context else 1), device="cpu")
+            positions = positions - runs.first if runs else positions.expand(len(inputs), -1)
+            options["position_ids"] = to_device(
+                (context.own(positions, 1) if context else positions).clone(), inputs.device
+            )
+            options |= {"raymoe_documents": runs, "raymoe_context": context} if self._our_attention else {}
         self._attend(self._our_attention)
         seen: dict[str, Any] = {}
 
@@ -209,10 +214,14 @@ class _Head(nn.Module):
         return logits.reshape(*hidden.shape[:-1], logits.shape[-1])
 
 
+def _returning(module: nn.Module, result: object) -> contextlib.AbstractContextManager[None]:
+    return replacing(module, lambda *_, **__: result)
+
+
 @contextlib.contextmanager
-def _returning(module: nn.Module, result: object) -> Iterator[None]:
+def replacing(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     before = vars(module).get("forward")
-    vars(module)["forward"] = lambda *_, **__: result
+    vars(module)["forward"] = forward
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from raymoe.config.seeds import derive_seed
 from raymoe.hf.experts import AdaptedExperts
 from raymoe.hf.routing import AdaptedLayer, GivenRouter
 from raymoe.hf.skeleton import find_blocks
+from raymoe.model.stages import is_hollow
 
 Fill = Callable[[str, dict[str, Tensor]], None]  # a block's name, or "" for all else, and its tensors by their names
 
@@ -31,7 +32,7 @@ def materialize(
     """
     blocks, owners = find_blocks(model), dict(_owners(model, model))
     inner = {module for block in blocks.values() for module in block.modules()}
-    parts = {name: dict(block.named_modules(prefix=name)) for name, block in blocks.items()}
+    parts = {name: dict(block.named_modules(prefix=name)) for name, block in blocks.items() if not is_hollow(block)}
     parts[""] = {name: module for name, module in model.named_modules() if module not in inner}
 
     def initialize(modules: dict[str, nn.Module], *labels: int) -> None:

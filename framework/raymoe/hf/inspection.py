@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import re
 import signal
 import sys
@@ -15,7 +16,7 @@ from torch import nn
 
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.hf import decoder_family
-from raymoe.hf.causal_lm import adapt, balance_weight, z_weight
+from raymoe.hf.causal_lm import adapt, balance_weight, replacing, z_weight
 from raymoe.hf.conversion import Conversion
 from raymoe.hf.experts import AdaptedExperts
 from raymoe.hf.initialize import materialize
@@ -25,6 +26,7 @@ from raymoe.hf.shrink import shrink_config
 from raymoe.hf.skeleton import find_blocks, find_experts, find_head, quietly, read_config, setting, skeleton
 from raymoe.hf.source import Source
 from raymoe.model.interface import adaptable_matrices, moe_layers
+from raymoe.model.stages import relay
 
 RECURRENT = {"linear_attention", "mamba", "conv", "moe", "mlp"}  # kinds of layer that have no attention of their own
 
@@ -75,13 +77,17 @@ def _adapted(model: Any, written: dict[str, Any], keys: dict[str, Any]) -> dict[
         "model.moe.top_k": first.router.config.top_k,
     }
     heads = setting(text, "num_attention_heads") or 1
+    key = setting(text, "qk_head_dim") or setting(text, "head_dim") or width // heads
+    sliding = list(setting(text, "layer_types") or ()).count("sliding_attention")
     probed = _probe(model, written)
     vars(model)["reads_weights"] = probed.get("reads_weights", True)
     return probed | {
         "balance_weight": balance_weight(model),
         "z_weight": z_weight(model),
         "parts": _parts(model, blocks),
-        "attention_width": heads * (setting(text, "qk_head_dim") or setting(text, "head_dim") or width // heads),
+        "attention": (heads, setting(text, "num_key_value_heads") or heads, key + (setting(text, "v_head_dim") or key)),
+        "windows": [setting(text, "sliding_window")] * sliding if setting(text, "sliding_window") else [],
+        "heads": math.gcd(*(setting(text, "num_attention_heads_per_layer") or [heads])),
         "has_bias": any(layer.router.bias is not None for layer in layers),
         "is_tuned": all(experts.is_tuned for experts in model.modules() if isinstance(experts, AdaptedExperts)),
     }
@@ -132,7 +138,30 @@ def _probe(model: Any, written: dict[str, Any]) -> dict[str, bool]:
         if ours is not None and _same(ours.predict(inputs).hidden, first):
             found["takes_our_attention"], alone = True, small.predict(inputs[:1, 5:]).hidden
             found["isolates"] = not mixes and _same(ours.predict(inputs, documents=documents).hidden[:1, 5:], alone)
+    # These two choose their frequencies by the largest position that they are given.
+    adapts = re.search(r'"(rope_)?type": "(longrope|dynamic)"', json.dumps(shrunk))
+    found["splits_positions"] = found["isolates"] and not adapts
+    with contextlib.suppress(Exception):  # its blocks give more than the stream, or pass things on behind it
+        found["splits_blocks"] = _splits_blocks(small, inputs)
     return found | {"reads_weights": _reads_weights(small, inputs)}
+
+
+def _splits_blocks(small: Any, inputs: torch.Tensor) -> bool:
+    """Whether it gives the same with each block as a stage of its own, of which only the first has the embedding."""
+    whole, blocks, streams = small.predict(inputs).hidden, small.blocks, list[torch.Tensor]()
+
+    def receive(like: torch.Tensor) -> torch.Tensor:
+        (stream,), streams[:] = streams, []
+        return stream.view(like.shape)
+
+    for at in range(len(blocks)):
+        with contextlib.ExitStack() as stack:
+            for other, forward in relay(len(blocks), range(at, at + 1), receive, streams.append).items():
+                stack.enter_context(replacing(blocks[other], forward))
+            if at:
+                stack.enter_context(small.ends[0].register_forward_hook(lambda *call: torch.zeros_like(call[2])))
+            staged = small.predict(inputs).hidden
+    return _same(staged, whole)
 
 
 def _tiny(written: dict[str, Any], **options: bool) -> Any:

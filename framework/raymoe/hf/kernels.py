@@ -9,8 +9,10 @@ import transformers
 from torch import Tensor, nn
 
 from raymoe.config import ConfigError
+from raymoe.ops.linear import input_type
 from raymoe.ops.mixing import Documents, Rules, mix
 from raymoe.ops.norm import plain_rms_norm, rms_norm
+from raymoe.parallel.context import ContextSplit
 
 ATTENTION = "raymoe"  # `transformers` builds no mask for a name that it has no mask function for
 _HARMLESS = ("position_ids", "cache_position")
@@ -28,6 +30,7 @@ def attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     raymoe_documents: Documents | None = None,
+    raymoe_context: ContextSplit | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, each in others.items() if isinstance(each, Tensor) and name not in _HARMLESS]
@@ -35,7 +38,20 @@ def attention(
         raise ConfigError(f"{type(module).__name__} gives its attention {[*unknown, 'a mask'][0]}, which ours lacks.")
     rules = Rules(scaling, sliding_window, s_aux, softcap, dropout)
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-    return mix(q, k, v, raymoe_documents, rules).contiguous(), None
+    if raymoe_context is None:
+        return mix(q, k, v, raymoe_documents, rules).contiguous(), None
+    return _mix_own_heads(raymoe_context, q, k, v, raymoe_documents, rules), None
+
+
+def _mix_own_heads(
+    context: ContextSplit, q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, rules: Rules
+) -> Tensor:
+    shared, widths = context.key_heads(q.shape[2], k.shape[2]), [each.shape[3] for each in (q, k, v)]
+    sizes = [heads * width for heads, width in zip((q.shape[2] // context.size, shared, shared), widths, strict=True)]
+    parts = context.to_heads(*(each.to(input_type(v)) for each in (q, k, v))).split(sizes, dim=2)
+    q, k, v = (part.unflatten(2, (-1, width)) for part, width in zip(parts, widths, strict=True))
+    rules = rules if rules.sinks is None else rules._replace(sinks=context.own(rules.sinks))
+    return context.to_positions(mix(q, k, v, documents, rules).flatten(2)).unflatten(2, (-1, widths[2]))
 
 
 transformers.AttentionInterface.register(ATTENTION, attention)

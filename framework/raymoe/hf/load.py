@@ -1,6 +1,6 @@
 """Copies published weights into one worker's part of a model, a block at a time. It reads only its own experts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from raymoe.hf.shards import Shards
 from raymoe.hf.skeleton import find_blocks, find_experts, skeleton, with_vocab
 from raymoe.hf.source import Source
 from raymoe.model.decoder import Decoder, MoEBranch
+from raymoe.model.stages import absent_tables
 
 
 class Loader:
@@ -32,9 +33,9 @@ class Loader:
         self._grown = whole_state(whole if written == source.config() else skeleton(written))
         self._parts, self._experts = self._conversion.by_part(find_blocks(whole)), tuple(find_experts(whole))
 
-    def tensors(self, part: str, model: Any = None) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, part: str, model: Any = None, absent: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
         """Those of a block, or for "" all others, by the names that they have in `transformers`' model."""
-        for unit in self._parts[part]:
+        for unit in (each for each in self._parts[part] if each.target not in absent):
             share = self._share if unit.target.startswith(tuple(f"{name}." for name in self._experts)) else (0, 1)
             for name, values in self._conversion.load(unit, self._shards.read, share, model).items():
                 grows = self._grown[name].shape != self._conversion.state[name].shape
@@ -42,14 +43,15 @@ class Loader:
 
     @torch.no_grad()
     def fill(self, model: Any, part: str, tensors: dict[str, Tensor]) -> None:
-        for name, values in self.tensors(part, model):
+        for name, values in self.tensors(part, model, absent_tables(model)):
             _copy(tensors[name], values, name)
 
     @torch.no_grad()
     def fill_decoder(self, model: Decoder, layer: int | None) -> None:
         """A block, or for None all else. An upcycled block keeps the router that was drawn."""
         places = decoder_places(model.config, layer)
-        for name, values in self.tensors("" if layer is None else f"model.layers.{layer}"):
+        absent = [name for name, place in places.items() if place.parameter in absent_tables(model)]
+        for name, values in self.tensors("" if layer is None else f"model.layers.{layer}", absent=absent):
             target = places[name].of(model.get_parameter(places[name].parameter))
             _copy(target, values.expand(len(target), -1, -1) if target.dim() > values.dim() else values, name)
         branch = None if layer is None else model.blocks[layer].mlp

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymoe.config import ConfigError, ModelConfig, RaymoeError, sizes
-from raymoe.config.sizes import Architecture, Part
+from raymoe.config.sizes import Architecture, Heads, Part
 from raymoe.config.tuning import Matrix
 from raymoe.hf.source import KeptSource, Source
 
@@ -31,11 +31,15 @@ class Published:
     z_weight: float = 0.0
     # The rest is about `transformers`' own code for it.
     parts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # the fields of each `Part`
-    attention_width: int = 0  # of all the queries of a layer
+    attention: tuple[int, int, int] = (1, 1, 0)  # the fields of `Heads`
+    windows: tuple[int, ...] = ()  # of the layers whose attention slides
     has_bias: bool = False  # that steers the routing
     is_tuned: bool = False  # whether all of its experts fit our kernels
     isolates: bool = False  # whether documents that share a row can be kept apart
     takes_our_attention: bool = False
+    splits_positions: bool = False  # for context parallelism
+    splits_blocks: bool = False  # for a pipeline
+    heads: int = 1  # a number that divides the query heads of every layer
     reads_weights: bool = True  # of its projections, or their types, so that they cannot be held in another
 
 
@@ -55,8 +59,10 @@ def architecture_of(model: ModelConfig, source: Source | None = None) -> Archite
     published = describe(source or Source(model.init_from or ""))
     vocab = published.keys["transformers"]["model.vocab"]
     parts = {name: _part(fields, {} if name else {vocab: model.vocab}) for name, fields in published.parts.items()}
-    flops = 2 * published.attention_width * model.seq_len
-    return Architecture(parts.pop(""), parts, model.moe.experts, model.moe.top_k, flops)
+    heads, length, layers = Heads(*published.attention), model.seq_len, published.keys["transformers"]["model.layers"]
+    unseen = sum(max(length - window, 0) ** 2 for window in published.windows) / (layers * length)
+    flops = round(heads.queries * heads.features * (length - unseen))  # over the causal half of the square
+    return Architecture(parts.pop(""), parts, model.moe.experts, model.moe.top_k, flops, heads)
 
 
 def _part(fields: dict[str, Any], grown: dict[int, int]) -> Part:

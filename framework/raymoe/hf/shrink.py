@@ -3,10 +3,12 @@
 import copy
 import itertools
 import json
+import math
 import re
 from typing import Any
 
 from raymoe.config import ConfigError
+from raymoe.config.parallel import ParallelConfig
 from raymoe.hf.skeleton import find_blocks, read_config, setting, skeleton
 
 MOST_PARAMETERS = 3_000_000  # beside the tables of the vocabulary
@@ -15,14 +17,18 @@ _EXPERTS = r"(moe_)?n(um)?_(local_|routed_)?experts"
 _DEPTH = r"n(um)?_(hidden_)?layers"
 
 
-def shrink_config(written: dict[str, Any], experts: int = 8, top_k: int = 2, vocab: int = 256) -> dict[str, Any]:
+def shrink_config(
+    written: dict[str, Any], experts: int = 8, top_k: int = 2, vocab: int = 256, parallel: ParallelConfig | None = None
+) -> dict[str, Any]:
+    """It keeps the blocks and the heads that `parallel` needs."""
+    stages, heads = (parallel.pipeline, math.lcm(HEADS, parallel.context)) if parallel else (1, HEADS)
     try:
-        return _shrunk(written, _sizes(experts, top_k, vocab, head=8))
+        return _shrunk(written, _sizes(experts, top_k, vocab, heads, head=8), stages)
     except ConfigError:  # some round their keys in groups of 16
-        return _shrunk(written, _sizes(experts, top_k, vocab, head=16))
+        return _shrunk(written, _sizes(experts, top_k, vocab, heads, head=16), stages)
 
 
-def _sizes(experts: int, top_k: int, vocab: int, head: int) -> dict[str, int]:
+def _sizes(experts: int, top_k: int, vocab: int, heads: int, head: int) -> dict[str, int]:
     """The first pattern that matches a key gives its value, unless that is smaller already."""
     return {
         _EXPERTS: experts,
@@ -37,7 +43,7 @@ def _sizes(experts: int, top_k: int, vocab: int, head: int) -> dict[str, int]:
         r"n_groups?|num_expert_group|o_groups|mamba_n_groups": 2,
         r"topk_group": 1,
         r".*(key_value|kv|num_key|index_num)_(n_)?heads": 2,
-        r".*heads(_per_layer)?": HEADS,
+        r".*heads(_per_layer)?": heads,
         r"qk_(rope|nope)_head_dim|rotary_dim|.*state(_size)?|d_rel": head // 2,
         r"mamba_d_head": 2 * WIDTH // HEADS,
         r".*head_dim|.*rank|.*latent_size|router_hidden_size|hidden_size_per_layer_input": head,
@@ -48,7 +54,7 @@ def _sizes(experts: int, top_k: int, vocab: int, head: int) -> dict[str, int]:
     }
 
 
-def _shrunk(written: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+def _shrunk(written: dict[str, Any], sizes: dict[str, int], stages: int) -> dict[str, Any]:
     whole = json.loads(read_config(written).to_json_string(use_diff=False))
     text = whole.get("text_config") or whole
     for tower in (each for each in whole.values() if isinstance(each, dict) and text is not whole and each is not text):
@@ -60,7 +66,7 @@ def _shrunk(written: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
     for holder, name in itertools.product((whole, text), ("pad_token_id", "bos_token_id", "eos_token_id")):
         if (ids := holder.get(name)) is not None:
             holder[name] = [each % 256 for each in ids] if isinstance(ids, list) else ids % 256
-    small = _shallow(whole)
+    small = _shallow(whole, stages)
     if (size := sum(each.numel() for each in skeleton(small).parameters())) > MOST_PARAMETERS + 512 * text[
         "vocab_size"
     ]:
@@ -94,10 +100,10 @@ def _narrow(config: dict[str, Any], sizes: dict[str, int], text: dict[str, Any])
         _narrow(inner, sizes, text)
 
 
-def _shallow(whole: dict[str, Any]) -> dict[str, Any]:
+def _shallow(whole: dict[str, Any], stages: int) -> dict[str, Any]:
     """The fewest leading layers, and at least two, that have every kind of block."""
     kinds, looped = _kinds(whole), (whole.get("text_config") or whole).get("loop_layer_index_end", 0)
-    for depth in range(max(2, looped + 1, *(kinds.index(kind) + 1 for kind in kinds)), len(kinds)):
+    for depth in range(max(2, stages, looped + 1, *(kinds.index(kind) + 1 for kind in kinds)), len(kinds)):
         small = copy.deepcopy(whole)
         text = small.get("text_config") or small
         for name, value in list(text.items()):

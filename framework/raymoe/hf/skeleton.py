@@ -96,9 +96,11 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost list of modules that holds any routed experts."""
-    experts = list(find_experts(model))
+    experts, known = list(find_experts(model)), vars(model).get("blocks")  # a stage may have none of the experts
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and all(each.startswith(f"{name}.") for each in experts):
+        if isinstance(module, nn.ModuleList) and (
+            [*module] == known if known else all(each.startswith(f"{name}.") for each in experts)
+        ):
             return {f"{name}.{index}": block for index, block in enumerate(module)}
     raise ConfigError(f"{type(model).__name__} does not keep its routed experts in one list of blocks.")
 

@@ -166,6 +166,9 @@ def _for_one_worker(saved: SavedRun, changes: dict[str, Any]) -> Config:
         "cluster.workers": 1,
         "cluster.device": "auto",
         "parallel.expert": 1,
+        "parallel.context": 1,
+        "parallel.pipeline": 1,
+        "parallel.stage_layers": None,
         "parallel.shard": False,
         "model.moe.kernel": "auto",  # this machine may be of another kind
         "train.micro_batch": saved.config.micro_batch,

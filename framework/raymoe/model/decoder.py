@@ -16,13 +16,14 @@ from raymoe.config import DepthConfig, ModelConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.model.interface import ModelOutput
 from raymoe.moe.layer import AuxLoss, MoE
-from raymoe.moe.router import Decision, precise_linear
+from raymoe.moe.router import Decision, precise_linear, sequence_counts
 from raymoe.ops.attention import Heads, KeysAndValues, attend
 from raymoe.ops.gpu import on_host, to_device
 from raymoe.ops.linear import Linear, compute_type, input_type
 from raymoe.ops.mixing import Documents
 from raymoe.ops.norm import RMSNorm
 from raymoe.ops.rotary import Rotary, rotary_tables
+from raymoe.parallel.context import ContextSplit
 
 
 @dataclass
@@ -62,13 +63,15 @@ class ForwardContext(NamedTuple):
 
 
 class Attention(nn.Module):
+    context: ContextSplit | None = None
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.heads = Heads(config.heads, config.key_value_heads, config.head_width, config.norm_eps)
         self.qk_norm, self.dropout = config.qk_norm, config.dropout
         queries, keys = config.heads * config.head_width, config.key_value_heads * config.head_width
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self.qkv = Linear(config.width, queries + 2 * keys)
+        self.qkv = Linear(config.width, queries, keys, keys)
         if self.qk_norm != "none":
             self.q_norm = RMSNorm(queries if self.qk_norm == "full" else config.head_width, config.norm_eps)
             self.k_norm = RMSNorm(keys if self.qk_norm == "full" else config.head_width, config.norm_eps)
@@ -79,11 +82,24 @@ class Attention(nn.Module):
         self, x: Tensor, rotary: Rotary, documents: Documents | None = None, past: KeysAndValues | None = None
     ) -> Tensor:
         """Pads must come after the real tokens of their row. Causality then hides them, with no mask."""
-        weights = () if self.qk_norm == "none" else (self.q_norm.weight, self.k_norm.weight)
-        mixed = attend(
-            self.heads, rotary, self.qkv(self.norm(x, input_type(x))), *weights, documents=documents, past=past
-        )
+        weights: tuple[Tensor, ...] = () if self.qk_norm == "none" else (self.q_norm.weight, self.k_norm.weight)
+        qkv = self.qkv(self.norm(x, input_type(x)))
+        if self.context is None:
+            mixed = attend(self.heads, rotary, qkv, *weights, documents=documents, past=past)
+        else:
+            heads, qkv, weights = self._own_heads(self.context, qkv, weights)
+            mixed = self.context.to_positions(attend(heads, rotary, qkv, *weights, documents=documents))
         return F.dropout(self.out(mixed), self.dropout, self.training)
+
+    def _own_heads(
+        self, context: ContextSplit, qkv: Tensor, weights: tuple[Tensor, ...]
+    ) -> tuple[Heads, Tensor, tuple[Tensor, ...]]:
+        """They travel raw, so that backward keeps no second copy. Only a norm over all heads must come first."""
+        heads, (q, k, v) = self.heads, self.heads.split(qkv)
+        if self.qk_norm == "full":
+            q, k, weights = self.q_norm(q.flatten(2)).view(q.shape), self.k_norm(k.flatten(2)).view(k.shape), ()
+        shared = context.key_heads(heads.queries, heads.shared)
+        return heads._replace(queries=heads.queries // context.size, shared=shared), context.to_heads(q, k, v), weights
 
 
 class DenseBranch(nn.Module):
@@ -91,7 +107,7 @@ class DenseBranch(nn.Module):
         super().__init__()
         self.dropout = config.dropout
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self.up = Linear(config.width, 2 * config.mlp_hidden)  # the gate's rows, then the up's
+        self.up = Linear(config.width, config.mlp_hidden, config.mlp_hidden)  # the gate, and the up
         self.out = Linear(config.mlp_hidden, config.width)
 
     @stateless
@@ -102,6 +118,8 @@ class DenseBranch(nn.Module):
 
 class DepthGate(nn.Module):
     """Mixture of depths (Raposo et al., 2024), with a gate that looks at one token alone and so is causal."""
+
+    context: ContextSplit | None = None
 
     def __init__(self, width: int, config: DepthConfig) -> None:
         super().__init__()
@@ -117,7 +135,8 @@ class DepthGate(nn.Module):
         skips = self.choose(logits.detach() < 0) & real
         chance = logits.sigmoid()
         # Like the balancing loss: a count sets the direction, for each sequence, and the scores carry the gradient.
-        share = skips.sum(1, keepdim=True).to(chance.dtype) / real.sum(1, keepdim=True).clamp(min=1)
+        skipping, tokens = sequence_counts(torch.stack([skips, real], 1).sum(2), self.context)[0].split(1, dim=1)
+        share = skipping.to(chance.dtype) / tokens.clamp(min=1)
         self.aux_loss(self.config.loss_weight * ((self.config.skip - share) * chance * real).sum())
         return skips | ~real, 2 * chance[..., None]
 
@@ -179,6 +198,8 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """Built on the meta device, which holds no weights. `materialize` draws them."""
 
+    context: ContextSplit | None = None
+
     def __init__(self, config: ModelConfig, seed: int) -> None:
         super().__init__()
         self.config, self.seed = config, seed
@@ -193,7 +214,7 @@ class Decoder(nn.Module):
     ) -> ModelOutput:
         """`inputs` are [B, L] ids, and `padding` is true at pads. Only a `step` drops layers.
 
-        An input attends only to the run of its own number in `documents`.
+        An input attends only to the run of its own number in `documents`. Under a `context`, only those are whole.
         """
         order, numbers = None, None if documents is None else on_host(documents)
         if padding is not None and ((pads := on_host(padding).bool())[:, :-1] > pads[:, 1:]).any():
@@ -203,7 +224,8 @@ class Decoder(nn.Module):
             inputs = inputs.gather(1, order)
         inputs = inputs if padding is None else inputs.masked_fill(padding.bool(), 0)
         x = F.embedding(inputs, self.embedding.weight)
-        rotary = rotary_tables(x.shape[1], self.config.head_width, self.config.rope_theta, x)
+        length = x.shape[1] * (self.context.size if self.context else 1)
+        rotary = rotary_tables(length, self.config.head_width, self.config.rope_theta, x)
         # Rotary positions are relative, so they need not start again with each document.
         context = ForwardContext(rotary, padding, None if numbers is None else Documents(numbers))
         x = self._through(x, {block: context for block in self._blocks if self.runs(block.layer, step)})
@@ -222,6 +244,10 @@ class Decoder(nn.Module):
         )
         y1, y2 = rev_block(x, x, fs, gs, len(blocks), is_training=self.config.memory == "reversible")
         return self.norm(y1 + y2)
+
+    @property
+    def ends(self) -> tuple[nn.Module, nn.Module]:
+        return self.embedding, self.head or self.embedding
 
     @property
     def _blocks(self) -> list[Block]:

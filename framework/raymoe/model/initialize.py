@@ -9,6 +9,7 @@ from raymoe.config import ConfigError
 from raymoe.config.seeds import derive_seed
 from raymoe.model.decoder import DepthGate
 from raymoe.model.interface import blocks_of
+from raymoe.model.stages import is_hollow
 from raymoe.moe.experts import draw_
 from raymoe.moe.layer import MoE
 from raymoe.ops.norm import RMSNorm
@@ -36,7 +37,7 @@ def materialize(
         _initialize(part, name, seed, output_gain, device, recurse=whole)
         for local, child in () if whole else part.named_children():
             visit(child, f"{name}.{local}".lstrip("."))
-        if part in blocks:
+        if part in blocks and not is_hollow(part):
             after_block(part)
 
     visit(model.to(dtype), "")

@@ -240,7 +240,7 @@ class SharedExperts(nn.Module):
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.up = _Projection(width, 2 * hidden)  # the gate's rows, then the up's
+        self.up = _Projection(width, hidden, hidden)  # the gate, and the up
         self.out = _Projection(hidden, width)
 
     def initialize(self, seed: int, output_gain: float) -> None:

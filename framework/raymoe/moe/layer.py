@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.profiler import record_function
@@ -15,7 +16,7 @@ from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.moe.experts import Experts, RoutedExperts, SharedExperts
 from raymoe.moe.plan import PadRemover, within_capacity
-from raymoe.moe.router import MakeRouter, Router, build_router, named_router
+from raymoe.moe.router import MakeRouter, Router, build_router, named_router, sequence_counts
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class MoELayer(nn.Module):
             routing = self.router(tokens, row, batch, *routed)
             served = None
             if self.capacity is not None:
+                if self.router.context:
+                    taken = sequence_counts(F.pad(routing.requests, (0, int(routing.skips))), self.router.context)[1]
                 served = within_capacity(
                     routing.expert.flatten(),
                     row[:, None].expand(-1, top_k).flatten(),

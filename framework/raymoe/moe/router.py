@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raymoe.autodiff.recompute import once
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.config.targets import Target
 from raymoe.moe.plan import count
 from raymoe.ops.linear import linear
+from raymoe.parallel.context import ContextSplit
 
 
 class Decision(nn.Module):
@@ -42,6 +44,11 @@ def precise_linear(x: Tensor, weight: Tensor) -> Tensor:
         return linear(x.to(dtype), weight.to(dtype))
 
 
+def sequence_counts(own: Tensor, context: ContextSplit | None) -> tuple[Tensor, Tensor | None]:
+    """Of [B, ...] counts: those of the whole sequences, and those of the positions that earlier workers have."""
+    return (own, None) if context is None else once(lambda: context.counts(own))
+
+
 class Router(nn.Module):
     """Subclass it, and override `logits`, `select` or `rebalance`. docs/routing.md has the rules.
 
@@ -50,6 +57,7 @@ class Router(nn.Module):
 
     balance_bias: Tensor | None
     balance_share: Tensor | None
+    context: ContextSplit | None = None
 
     def __init__(self, width: int, config: MoEConfig) -> None:
         super().__init__()
@@ -139,6 +147,7 @@ class Router(nn.Module):
         """
         share = self.balance_share
         if share is None:
+            requests = sequence_counts(requests, self.context)[0] if self.config.balance_weight else requests
             share = (requests.to(chances.dtype) / requests.sum(1, keepdim=True).clamp(min=1)).index_select(0, row)
         return self.config.experts * (chances * share).sum()
 

@@ -16,8 +16,10 @@ WIDE_OR_NARROW = (torch.float32, torch.bfloat16)
 
 
 class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, *outputs: int) -> None:
+        """Several `outputs` are projections of their own, whose rows follow one another."""
+        super().__init__(inputs, sum(outputs), bias=False)
+        self.parts = list(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)

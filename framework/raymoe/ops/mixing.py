@@ -74,25 +74,41 @@ def plain_mix(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None = Non
     if documents is not None and len(documents.lengths) > len(q):
         parts = zip(*(each.flatten(0, 1)[None].split(documents.lengths, dim=1) for each in (q, k, v)), strict=True)
         return torch.cat([plain_mix(q, k, v, None, rules) for q, k, v in parts], dim=1).view(*q.shape[:3], -1)
+    length, window = q.shape[1], rules.window or q.shape[1]
+    first = _softmax_mix(q[:, :window], k[:, :window], v[:, :window], None, rules)
+    if length <= window:
+        return first
+    # Each further run of `window` queries sees only its own keys and those of the run before.
+    q, k, v = (F.pad(each, (0, 0, 0, 0, 0, -length % window)).unflatten(1, (-1, window)) for each in (q, k, v))
+    k, v = (torch.cat([each[:, :-1], each[:, 1:]], dim=2).flatten(0, 1) for each in (k, v))
+    seen = torch.ones(window, 2 * window, dtype=torch.bool, device=q.device).tril(window).triu(1)
+    rest = _softmax_mix(q[:, 1:].flatten(0, 1), k, v, seen, rules).unflatten(0, (len(q), -1)).flatten(1, 2)
+    return torch.cat([first, rest[:, : length - window]], dim=1)
+
+
+def _softmax_mix(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, rules: Rules) -> Tensor:
+    """Causal, or as `seen` [queries, keys] says. Only a soft cap makes it hold the scores."""
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    (_, heads, length, width), by_hand = q.shape, rules.sinks is not None or rules.softcap
-    slides, seen = rules.window and rules.window < length, None
-    if slides or by_hand:
-        seen = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (rules.window or length))
+    (batch, heads, length, width), kept = q.shape, v.shape[3]
+    scale = rules.scale or width**-0.5
     # On a GPU, only the flash kernel takes fewer keys than queries, and the others would give way to the slowest.
-    if heads != k.shape[1] and (seen is not None or (q.is_cuda and compute_type(q).itemsize > 2)):
+    if heads != k.shape[1] and (seen is not None or rules.softcap or (q.is_cuda and compute_type(q).itemsize > 2)):
         k, v = (each.repeat_interleave(heads // each.shape[1], dim=1) for each in (k, v))
-    if seen is None or not by_hand:
-        options: dict[str, Any] = {"scale": rules.scale, "enable_gqa": heads != k.shape[1]}
-        return F.scaled_dot_product_attention(q, k, v, seen, rules.dropout, seen is None, **options).transpose(1, 2)
-    scores = q @ k.mT * (rules.scale or width**-0.5)
-    scores = (rules.softcap * (scores / rules.softcap).tanh() if rules.softcap else scores).masked_fill(
-        ~seen, -torch.inf
-    )
-    if rules.sinks is not None:
-        scores = torch.cat([scores, rules.sinks.view(1, -1, 1, 1).expand(len(q), -1, length, 1)], dim=-1)
-    shares = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., :length]
-    return (F.dropout(shares, rules.dropout).to(v.dtype) @ v).transpose(1, 2)
+    sinks = None if rules.sinks is None else rules.sinks.view(1, -1, 1, 1).expand(batch, -1, length, 1)
+    if rules.softcap:
+        seen = torch.ones(length, length, dtype=torch.bool, device=q.device).tril() if seen is None else seen
+        scores = (rules.softcap * (q @ k.mT * (scale / rules.softcap)).tanh()).masked_fill(~seen, -torch.inf)
+        scores = scores if sinks is None else torch.cat([scores, sinks], dim=-1)
+        shares = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : k.shape[2]]
+        return (F.dropout(shares, rules.dropout).to(v.dtype) @ v).transpose(1, 2)
+    if sinks is not None:  # a first key with no value, which meets only a further feature. Kernels want them in eights
+        q = F.pad(torch.cat([q, (sinks / scale).to(q.dtype)], dim=3), (0, 7, int(seen is None), 0))
+        k, v = (F.pad(each, (0, 8, 1, 0)) for each in (k, v))
+        k[:, :, 0, width] = 1
+        seen = None if seen is None else F.pad(seen, (1, 0), value=True)
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": heads != k.shape[1]}
+    mixed = F.scaled_dot_product_attention(q, k, v, seen, rules.dropout, seen is None, **options)
+    return (mixed if sinks is None else mixed[:, :, -length:, :kept]).transpose(1, 2)
 
 
 def _variable_length(q: Tensor, k: Tensor, v: Tensor, documents: Documents | None, rules: Rules) -> Tensor:

@@ -29,7 +29,7 @@ def parts_and_copies(held: list[tuple[DTensor, int]], layout: Layout) -> list[tu
     """
     inside = [float(grad.device_mesh.get_coordinate() is not None) for grad, _ in held]
     shares = [1.0] * len(held)
-    if any(grad.device_mesh.size() < holders for grad, holders in held):
+    if layout.pipeline == 1 and any(grad.device_mesh.size() < holders for grad, holders in held):
         # The workers beyond a small mesh may have one like it, or hold nothing.
         counts = layout.sum(torch.tensor(inside, device=held[0][0].device)).tolist()
         shares = [count / layout.workers for count in counts]
@@ -75,7 +75,7 @@ class MeshSync:
 
 def _across_meshes(name: str, parameter: DTensor, is_expert: bool, layout: Layout) -> ProcessGroup | None:
     """The workers that hold the same part of the parameter on other meshes, if there are any."""
-    ranks, workers = sorted(parameter.device_mesh.mesh.flatten().tolist()), layout.world_group
+    ranks, workers = sorted(parameter.device_mesh.mesh.flatten().tolist()), layout.stage_group
     choices = [(workers, None), (layout.expert_group, layout.replica_group)]
     choices += [(layout.replica_group, layout.expert_group), (None, workers)]
     if is_expert:

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from raymoe.parallel.mesh import Layout, expert_parameters, local_part
 from raymoe.parallel.meter import Meter
+from raymoe.parallel.pipeline import stage_of, stages_holding
 
 
 @dataclass
@@ -24,9 +25,9 @@ class _Bucket:
 class GradientSync:
     """Takes the place of DistributedDataParallel, which would average different experts.
 
-    Dense gradients are summed over all workers, and an expert's over its replicas. Nothing is averaged, so divide
-    each worker's loss by the count of the global batch. Every worker must build it: if their weights differ, they
-    take those of the first worker that holds them.
+    Dense gradients are summed over all workers of a stage, and an expert's over its replicas. Nothing is averaged, so
+    divide each worker's loss by the count of the global batch. Every worker must build it: if their weights differ,
+    they take those of the first worker that holds them.
     """
 
     def __init__(self, model: nn.Module, layout: Layout, *, bucket_mb: float = 25.0, overlap: bool = True) -> None:
@@ -34,7 +35,7 @@ class GradientSync:
             if hasattr(module, "reshard"):
                 module.reshard()  # type: ignore[operator]
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._overlap = overlap
+        self._model, self._overlap = model, overlap
         self.meter = Meter()
         experts = expert_parameters(model, layout)
         _agree(model, experts, layout)
@@ -47,7 +48,7 @@ class GradientSync:
         self._buckets: list[_Bucket] = []
         filling: dict[tuple[ProcessGroup, torch.dtype], _Bucket] = {}
         for parameter in reversed(self._parameters):  # about the order in which backward finishes them
-            group = layout.replica_group if parameter in experts else layout.world_group
+            group = layout.replica_group if parameter in experts else layout.stage_group
             if group is None:
                 continue
             bucket = filling.setdefault((group, parameter.dtype), _Bucket(group))
@@ -63,6 +64,8 @@ class GradientSync:
         A parameter that the step did not use then has a zero gradient, so that an optimizer treats it alike on
         every layout. Nothing is sent, or waited for, for those that all workers name as `unused` in the whole step.
         """
+        if stage_of(self._model) and hasattr(self._model, "unshard"):  # FSDP awaits backward at the model's output
+            self._model.unshard()  # type: ignore[operator]
         if not last:
             loss.backward()
             return
@@ -94,6 +97,9 @@ class GradientSync:
                 work.wait()
             if self._meshes:
                 self._meshes.finish()
+        if stage := stage_of(self._model):
+            stage.flush()
+            stage.sum_shared_gradients(self._model)
 
     @torch.no_grad()
     def _start(self, bucket: _Bucket) -> dist.Work:
@@ -114,7 +120,7 @@ def _agree(model: nn.Module, experts: set[Tensor], layout: Layout) -> None:
         for tensors in (model.parameters(), model.buffers())
     )
     for group, parameters, buffers in (
-        (layout.world_group, [each for each in plain if each not in experts], state),
+        (layout.stage_group, [each for each in plain if each not in experts], state),
         (layout.replica_group, [each for each in plain if each in experts], []),
     ):
         if group is None or not parameters:
@@ -138,9 +144,9 @@ def clip_grad_norm(model: nn.Module, max_norm: float | None, layout: Layout) -> 
     """
     experts = expert_parameters(model, layout)
     held: list[tuple[Any, int]] = [
-        (parameter.grad, layout.replicas if parameter in experts else layout.workers)
-        for parameter in model.parameters()
-        if parameter.grad is not None
+        (each.grad, (layout.replicas if each in experts else layout.stage_workers) * stages_holding(model, name))
+        for name, each in model.named_parameters()
+        if each.grad is not None
     ]
     parts: list[tuple[torch.Tensor, float]] = [each for each in held if not hasattr(each[0], "to_local")]
     if spread := [each for each in held if hasattr(each[0], "to_local")]:

@@ -1,4 +1,4 @@
-"""The one device mesh: which workers share a copy of the experts, and which hold the same ones."""
+"""The one device mesh: which workers form a stage, share a copy of the experts, or share their sequences."""
 
 import functools
 from collections.abc import Sequence
@@ -16,22 +16,61 @@ from raymoe.config import ConfigError
 class Layout:
     """Arranges the world as a `mesh` of `replicas` rows (data parallel) of `expert` neighbours (expert parallel).
 
+    A `pipeline` has one such grid for each stage, along a first axis. Within a stage, each run of `context` neighbours
+    reads the same sequences, wherever the experts are.
+
     Every worker must build it, since it makes process groups. A world of one has no mesh, and a group of one is None.
     """
 
-    def __init__(self, expert: int = 1, *, timeout: timedelta | None = None, device_type: str | None = None) -> None:
+    def __init__(
+        self,
+        expert: int = 1,
+        *,
+        context: int = 1,
+        pipeline: int = 1,
+        timeout: timedelta | None = None,
+        device_type: str | None = None,
+    ) -> None:
         self.rank, self.workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if expert < 1 or self.workers % expert:
-            raise ConfigError(f"{self.workers} workers do not divide into expert groups of {expert}.")
-        self.expert, self.replicas = expert, self.workers // expert
+        if pipeline < 1 or self.workers % pipeline:
+            raise ConfigError(f"{self.workers} workers do not divide into {pipeline} stages.")
+        self.stage_workers = self.workers // pipeline
+        for kind, size in ("expert", expert), ("context", context):
+            if size < 1 or self.stage_workers % size:
+                raise ConfigError(f"{self.stage_workers} workers do not divide into {kind} groups of {size}.")
+        self.expert, self.context, self.pipeline, self.replicas = (
+            expert,
+            context,
+            pipeline,
+            self.stage_workers // expert,
+        )
+        self.stage, within = divmod(self.rank, self.stage_workers)
+        self.data_rank, self.data_workers = within // context, self.stage_workers // context
         self.mesh: DeviceMesh | None = None
         self._timeout = timeout
+        ranks = torch.arange(self.workers, device="cpu").view(pipeline, self.replicas, expert)
         if self.workers > 1:
-            ranks = torch.arange(self.workers, device="cpu").view(self.replicas, expert)
             # `init_device_mesh` would reuse the world group, where tokens would queue behind the gradients.
-            groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
+            axes = {"stage": 0} if pipeline > 1 else {}
+            axes |= {"replica": 1, "expert": 2}
+            groups = [self._own_of(ranks.movedim(axis, 2).flatten(0, 1)) for axis in axes.values()]
             device_type = device_type or ("cuda" if "nccl" in dist.get_backend() else "cpu")
-            self.mesh = DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replica", "expert"))
+            self.mesh = DeviceMesh.from_group(groups, device_type, ranks.squeeze(0), mesh_dim_names=tuple(axes))  # type: ignore[arg-type]
+        self.context_group = self._own_of(ranks.view(-1, context)) if context > 1 else None
+        self.stage_group, self.ends_group = self.world_group, None
+        self.links: list[list[ProcessGroup]] = [[], []]  # to the stage before and after: for tokens, and for gradients
+        if pipeline > 1:
+            self._join_stages(ranks.flatten(1))
+
+    def _join_stages(self, by_stage: Tensor) -> None:
+        self.stage_group = self._own_of(by_stage) if self.stage_workers > 1 else None
+        self.ends_group = self._own_of(by_stage[[0, -1]].T)
+        for parity in range(min(2, self.pipeline - 1)):  # no worker may be in two groups of one call
+            pairs = torch.cat([by_stage[at : at + 2].T for at in range(parity, self.pipeline - 1, 2)])
+            self.links[self.stage % 2 == parity] += filter(None, [self._own_of(pairs), self._own_of(pairs)])
+
+    def _own_of(self, groups: Tensor) -> ProcessGroup | None:
+        return dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout)[0]
 
     @property
     def world_group(self) -> ProcessGroup | None:
@@ -45,10 +84,24 @@ class Layout:
     def replica_group(self) -> ProcessGroup | None:
         return self.mesh.get_group("replica") if self.mesh and self.replicas > 1 else None
 
+    @property
+    def pipeline_group(self) -> ProcessGroup | None:
+        return self.mesh.get_group("stage") if self.mesh and self.pipeline > 1 else None
+
+    @property
+    def is_last_stage(self) -> bool:
+        """The one that has the loss, and so counts the tokens."""
+        return self.stage == self.pipeline - 1
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over all workers, in place."""
         if self.world_group is not None:
             dist.all_reduce(tensor, group=self.world_group)
+        return tensor
+
+    def sum_in_stage(self, tensor: Tensor) -> Tensor:
+        if self.stage_group is not None:
+            dist.all_reduce(tensor, group=self.stage_group)
         return tensor
 
     def sum_on_host(self, numbers: Sequence[float]) -> list[float]:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from raymoe.config.hardware import MUON_BATCH
 from raymoe.plan.config import PlanConfig
 from raymoe.plan.workload import Workload
 
@@ -15,6 +16,7 @@ class Transfer(NamedTuple):
     calls: float
     workers: int  # in the group
     stride: int = 1  # between the ranks of the group
+    is_exposed: bool = False  # whether no compute can hide it
 
 
 class Traffic(NamedTuple):
@@ -37,6 +39,7 @@ class StepTime(NamedTuple):
     weights: float  # all that memory bandwidth bounds: norms, gathers, sums of gradients, casts, clipping and Adam
     tokens: float  # with the host's waits for their numbers
     sync: float  # all-reduce, or FSDP
+    bubble: float = 0.0  # while a pipeline fills and drains
 
     @property
     def total(self) -> float:
@@ -44,8 +47,9 @@ class StepTime(NamedTuple):
 
 
 def transfers(work: Workload) -> list[Transfer]:
-    config, model, size = work.config, work.config.model, work.tuned
-    found = [_tokens(work)] if config.parallel.expert > 1 and model.moe_layers else []
+    config, size = work.config, work.tuned
+    found = [_tokens(work)] if config.parallel.expert > 1 and work.moe_layers else []
+    found += _across_axes(work) + _of_muon(work)
     times = work.micro_batches
     # What stays whole so that the rest can be gathered in bf16: routers and norms.
     parts = work.architecture.branches.values() if work.gathers_narrow else ()
@@ -56,8 +60,8 @@ def transfers(work: Workload) -> list[Transfer]:
         zip(size.held, size.trained, size.narrow, strict=True),
         (copied, 0),
         (work.architecture.outer.dense_size, 0),
-        (len(work.branches) + 1, model.moe_layers),
-        (config.cluster.workers, config.replicas),
+        (len(work.branches) + 1, work.moe_layers),
+        (config.stage_workers, config.replicas),
         (1, config.parallel.expert),
         strict=True,
     ):
@@ -78,13 +82,60 @@ def transfers(work: Workload) -> list[Transfer]:
     return found
 
 
+def _across_axes(work: Workload) -> list[Transfer]:
+    config, model, found = work.config, work.config.model, []
+    context, stages, times = config.parallel.context, config.parallel.pipeline, work.micro_batches
+    if context > 1:
+        swaps = [
+            (each.delivered, 2 + (each.rerun and not model.keep_delivered))
+            for each in work.branches
+            if not each.experts
+        ]
+        sent = sum(size * passes for size, passes in swaps) * (context - 1) / context
+        calls = sum(2 * passes for size, passes in swaps if size) + work.moe_layers
+        found.append(Transfer("tokens", times * sent, times * calls, context, is_exposed=True))
+    if stages > 1:
+        links, stride = (work.stage > 0) + (work.stages_ahead > 0), config.stage_workers
+        found.append(
+            Transfer("tokens", times * links * work.tokens * model.width * work.wide, times * links, 2, stride, True)
+        )
+        if model.tie_embeddings and links == 1:
+            tied = work.tuned.tables * work.wide / (stride if work.is_sharded else 1)
+            found.append(Transfer("all_reduce", tied, 2, 2, stride * (stages - 1), True))
+    return found
+
+
+def _of_muon(work: Workload) -> list[Transfer]:
+    """Those who hold a matrix share out its orthogonalisation, for which FSDP's parts are gathered first."""
+    config, found = work.config, []
+    groups = (config.stage_workers, 1), (config.replicas, config.parallel.expert)
+    for size, (workers, stride) in zip(work.muon, groups, strict=True):
+        if lap := size / stride * (work.sent if work.device == "cuda" else work.wide) * (workers - 1) / workers:
+            purposes = ["all_reduce", "gather"] if work.is_sharded else ["all_reduce"]
+            found += [Transfer(each, lap, 2 * len(work.branches), workers, stride, True) for each in purposes]
+    return found
+
+
+def _muon_flops(work: Workload) -> float:
+    """Five iterations of three products, shared by as many workers as a batch has matrices."""
+    config, total = work.config, 0.0
+    for part in work.architecture.branches.values() if any(work.muon) and not config.lora.rank else ():
+        stacks = [(1, *shape, config.stage_workers) for shape in part.matrices.values()]
+        held = part.expert_size // (config.parallel.expert * config.model.width * config.model.moe.hidden)
+        for count, *sides, workers in [*stacks, (held, config.model.width, config.model.moe.hidden, config.replicas)]:
+            rows, columns = sorted(sides)
+            sharing = min(workers, max(count, 1, MUON_BATCH // (rows * columns)))
+            total += count * 10 * rows**2 * (2 * columns + rows) / sharing
+    return total
+
+
 def _tokens(work: Workload) -> Transfer:
     model, workers, moe = work.config.model, work.config.parallel.expert, work.moe
     backward = moe.delivered + work.remote_routes * work.wide  # rows there and back, and each route's gate
     counts = (workers - 1) * (model.moe.experts // workers + 2) * 8
     forward = backward + work.remote_routes * 4  # with each route's row, as an int32
     forwards = 2 if moe.rerun and not model.keep_delivered else 1
-    visits = work.micro_batches * model.moe_layers
+    visits = work.micro_batches * work.moe_layers
     return Transfer("tokens", visits * (counts + forwards * forward + backward), visits * (forwards * 4 + 4), workers)
 
 
@@ -105,21 +156,25 @@ def step_time(work: Workload, transfers: list[Transfer], held_bytes: float, plan
     update = 11.5 * held_bytes * sum(work.tuned.trained) / sum(work.tuned.held)
     weights_s = (work.micro_batches * moved + update) / (plan.bandwidth_efficiency * plan.memory_bytes_per_s)
 
-    def seconds(*purposes: str) -> float:
-        return sum(_seconds(transfer, plan) for transfer in transfers if transfer.purpose in purposes)
+    def seconds(*purposes: str, exposed: bool = False) -> float:
+        return sum(
+            _seconds(each, plan) for each in transfers if each.purpose in purposes and each.is_exposed == exposed
+        )
 
     waits_s = (
-        work.micro_batches * model.moe_layers * (config.parallel.expert > 1) * SYNC_LATENCIES * plan.latency_us / 1e6
+        work.micro_batches * work.moe_layers * (config.parallel.expert > 1) * SYNC_LATENCIES * plan.latency_us / 1e6
     )
     tokens_s, all_reduce_s = seconds("tokens"), seconds("all_reduce")
     if config.parallel.overlap:
         resends = work.moe.rerun and not model.keep_delivered
-        moe_s = work.micro_batches * model.moe_layers * (3 + resends) * work.moe.flops / rate
+        moe_s = work.micro_batches * work.moe_layers * (3 + resends) * work.moe.flops / rate
         tokens_s = max(0, tokens_s - moe_s / config.parallel.expert)  # behind the routes that stay on this worker
         all_reduce_s = max(0, all_reduce_s - backward_s)  # behind the last micro-batch's backward
     hidden_s = work.micro_batches * micro_batch_s / 2 if work.gathers_narrow else 0  # FSDP prefetches one branch
     sync_s = all_reduce_s + seconds("reduce_scatter") + max(0, seconds("gather") - hidden_s)
-    return StepTime(work.micro_batches * micro_batch_s, weights_s, tokens_s + waits_s, sync_s)
+    compute_s = work.micro_batches * micro_batch_s + _muon_flops(work) / rate
+    tokens_s += waits_s + seconds("tokens", exposed=True)
+    return StepTime(compute_s, weights_s, tokens_s, sync_s + seconds("all_reduce", "gather", exposed=True))
 
 
 def _seconds(transfer: Transfer, plan: PlanConfig) -> float:

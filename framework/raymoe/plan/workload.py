@@ -6,12 +6,11 @@ widths of all queries and all keys, E experts and H hidden.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 
 from raymoe.config import Config, ConfigError
-from raymoe.config.sizes import Architecture, Part, Tuned
-from raymoe.hf.published import architecture_of
+from raymoe.config.sizes import Architecture, Counts, Part, Tuned
 
 INDEX = 8  # bytes
 
@@ -24,16 +23,16 @@ class Branch:
     saved: float  # bytes that forward leaves for backward, besides the input
     scratch: float  # bytes that backward needs for a moment, besides the weights' gradients
     rerun: bool  # whether forward runs again in backward, in place of saving
-    delivered: float = 0  # bytes that the all-to-all brings in one forward
-    moved: float = (
-        0  # bytes that all but the matmuls read and write in forward and backward, as benchmarks/counts.py counts
-    )
+    delivered: float = 0  # bytes that the all-to-alls bring in one forward
+    moved: float = 0  # bytes that all but the matmuls read and write, both ways, as benchmarks/counts.py counts
 
 
 @dataclass(frozen=True)
 class Workload:
     config: Config
-    architecture: Architecture
+    stage: int
+    architecture: Architecture  # these two are the stage's
+    tuned: Tuned
     device: str
     precision: str
     kernel: str
@@ -46,35 +45,41 @@ class Workload:
     rows: float  # tokens that it sends to other workers, and so also that it receives
 
     @classmethod
-    def of(cls, config: Config, architecture: Architecture | None = None) -> "Workload":
-        check_can_plan(config)
+    def of(cls, config: Config, stage: int, architecture: Architecture, tuned: Tuned) -> "Workload":
         model, moe = config.model, config.model.moe
         device = "cpu" if config.cluster.device == "cpu" else "cuda"
         precision, kernel = config.train.precision, moe.kernel
         if precision == "auto":
             precision = "bf16" if device == "cuda" else "fp32"
         if kernel == "auto":
-            kernel = (
-                "looped"
-                if precision == "fp64"
-                else "native"
-                if device == "cpu"
-                else "grouped"
-                if config.lora.rank
-                else "triton"
-            )
+            on_gpu = "grouped" if config.lora.rank else "triton"
+            kernel = "looped" if precision == "fp64" else "native" if device == "cpu" else on_gpu
         wide, sent = {"bf16": (4, 2), "fp32": (4, 4), "fp64": (8, 8)}[precision]
         narrow = wide if kernel == "native" else sent  # the C kernels round within their products
-        micro_batches = config.train.global_batch // (config.cluster.workers * config.micro_batch)
-        tokens = config.micro_batch * model.seq_len
+        tokens = config.micro_batch * model.seq_len // config.parallel.context
         routes, rows = _per_token(
             moe.experts, moe.top_k, moe.groups, moe.top_groups, config.parallel.expert, model.capacity, model.seq_len
         )
-        routes, rows = tokens * routes, tokens * rows
-        architecture = architecture or architecture_of(model)
-        return cls(
-            config, architecture, device, precision, kernel, wide, narrow, sent, micro_batches, tokens, routes, rows
-        )
+        counts = config.micro_batches, tokens, tokens * routes, tokens * rows
+        return cls(config, stage, architecture, tuned, device, precision, kernel, wide, narrow, sent, *counts)
+
+    @property
+    def stages_ahead(self) -> int:
+        return self.config.parallel.pipeline - 1 - self.stage
+
+    @property
+    def moe_layers(self) -> int:
+        return sum(branch.experts > 0 for branch in self.branches)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.config.parallel.shard and self.config.stage_workers > 1
+
+    @property
+    def muon(self) -> Counts:
+        """The parameters that it updates, with those of all of the stage's experts."""
+        dense, experts = self.tuned.trained
+        return Counts(dense - self.tuned.tables, experts) if self.config.optim.algorithm == "muon" else Counts(0, 0)
 
     @property
     def cast(self) -> int:
@@ -85,13 +90,9 @@ class Workload:
     def remote_routes(self) -> float:
         return self.routes * (1 - 1 / self.config.parallel.expert)
 
-    @functools.cached_property
-    def tuned(self) -> Tuned:
-        return self.architecture.tuned(Config() if self.config.model.own_code() else self.config)
-
     @property
     def gathers_narrow(self) -> bool:
-        return self.sent < self.wide and self.config.parallel.shard and self.config.cluster.workers > 1
+        return self.sent < self.wide and self.is_sharded
 
     @property
     def moe(self) -> Branch:
@@ -106,7 +107,10 @@ class Workload:
 
 
 def check_can_plan(config: Config) -> None:
-    for key, entry, known in ("model", config.model.custom, "its decoder"), ("optim", config.optim.custom, "AdamW"):
+    for key, entry, known in (
+        ("model", config.model.custom, "its decoder"),
+        ("optim", config.optim.custom, "its optimizers"),
+    ):
         if entry is not None:
             raise ConfigError(
                 f"{key}.custom cannot be planned: raymoe knows the memory and time only of {known}."
@@ -124,14 +128,27 @@ def _attention(work: Workload, part: Part) -> Branch:
     if not model.is_decoder:
         return _any_block(work, part)
     T, (D, Q) = work.tokens, part.matrices["out.weight"]
-    K = (part.matrices["qkv.weight"][0] - Q) // 2
+    context = work.config.parallel.context
+    K = work.architecture.heads.swapped(context) // 2 - Q
     saved = T * work.narrow * (D + (Q + 2 * K) + (Q + K) + Q)  # normed input; q, k, v; rotated q, k; mixed values
     if work.device == "cpu" and work.precision != "fp64" and model.qk_norm != "full":
         saved -= T * work.narrow * (Q + K)  # the C kernel rotates them again
     scratch = T * work.narrow * (2 * Q + 2 * K)  # gradients of the mixed values, and of q, k, v
     flops = T * (2 * weights + work.architecture.attention_flops)
     moved = _around(work, weights) + T * work.narrow * (5 * Q + 7 * K)  # queries and keys normed and rotated, and back
-    return Branch(weights, 0, flops, saved, scratch, _reruns(work, "attention"), moved=moved)
+    return _with_swaps(work, Branch(weights, 0, flops, saved, scratch, _reruns(work, "attention"), moved=moved))
+
+
+def _with_swaps(work: Workload, attention: Branch) -> Branch:
+    """Under context parallelism, the mixed values are kept by head and by position."""
+    context, heads = work.config.parallel.context, work.architecture.heads
+    if context == 1:
+        return attention
+    swapped, mixed = (
+        work.tokens * work.narrow * each for each in (heads.swapped(context), heads.queries * heads.features / 2)
+    )
+    more = {"saved": mixed, "scratch": swapped - mixed, "delivered": swapped, "moved": 8 * swapped}
+    return replace(attention, **{name: getattr(attention, name) + each for name, each in more.items()})
 
 
 def _around(work: Workload, weights: float) -> float:
@@ -150,7 +167,8 @@ def _any_block(work: Workload, part: Part) -> Branch:
     saved = T * (2 * work.narrow * outputs + 3 * work.wide * normed)  # a product, and what is made of it
     flops = T * (2 * weights + work.architecture.attention_flops)
     moved = _around(work, weights) + 10 * T * work.wide * outputs  # its own rotation takes a dozen passes
-    return Branch(weights, 0, flops, saved, T * work.narrow * outputs, _reruns(work, "attention"), moved=moved)
+    scratch = T * work.narrow * outputs
+    return _with_swaps(work, Branch(weights, 0, flops, saved, scratch, _reruns(work, "attention"), moved=moved))
 
 
 def _mlp(work: Workload, part: Part) -> Branch:

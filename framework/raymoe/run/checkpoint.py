@@ -80,6 +80,7 @@ class Checkpoints:
         self._snapshot = Snapshot(trainer.device)
         self._saving: Future[None] | None = None
         self._abandoned = False
+        self._constant: set[str] = set().union(*self._group.all_gather(trainer.constant))  # of all stages
 
     def __enter__(self) -> Self:
         return self
@@ -152,9 +153,9 @@ class Checkpoints:
         self.wait()
         surplus, tensors = self._keep(labels), self._trainer.tensors()
         constant = {name: tensors.pop(name) for name in sorted(self._trainer.constant)}
-        frozen = (Plan(constant, self._group), constant) if constant and not self._frozen else None
-        # An optimizer may add to its state, at the same step on all workers.
-        if self._plan is None or self._plan.keys != tensors.keys():
+        frozen = (Plan(constant, self._group), constant) if self._constant and not self._frozen else None
+        # An optimizer may add to its state.
+        if self._plan is None or any(self._group.all_gather(self._plan.keys != tensors.keys())):
             self._plan, self._snapshot = Plan(tensors, self._group), Snapshot(self._trainer.device)
         plan = self._plan
         parts = [local_part(tensors[name].detach()) for name in plan.names]
@@ -204,9 +205,12 @@ class Checkpoints:
         def read(tensors: dict[str, Tensor], optional: Collection[str]) -> None:
             stored, *frozen = read_tensors(self._store.folders(step), tensors, optional, self._group.alive)
             shared, now = self._store.manifest(step)["frozen"], self._trainer.config.train.frozen_precision
-            if frozen and (set(frozen[0]), shared["precision"]) == (self._trainer.constant, now):  # a fork's may differ
+            if frozen and (set(frozen[0]), shared["precision"]) == (self._constant, now):  # a fork's may differ
                 self._frozen = shared
-            if lost := {name.partition(".")[0] for name in stored} - {name.partition(".")[0] for name in tensors}:
+            held = {name.partition(".")[2] for name in tensors if not name.startswith("model.")}
+            staged = self._trainer.config.parallel.pipeline > 1  # then the others' state is none of this worker's
+            own = [name for name in stored if not staged or name.partition(".")[2] in held]
+            if lost := {name.partition(".")[0] for name in own} - {name.partition(".")[0] for name in tensors}:
                 raise ValueError(f"the optimizer does not make its `{min(lost)}` at its first step")
 
         try:

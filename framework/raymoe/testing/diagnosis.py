@@ -21,6 +21,8 @@ SUSPECTS = {
     next(iter(suspect.off)): suspect
     for suspect in (
         Suspect({"parallel.expert": 1}, "the all-to-all, and the sum over an expert's replicas"),
+        Suspect({"parallel.context": 1}, "the swap of positions for heads, and counts over a whole sequence"),
+        Suspect({"parallel.pipeline": 1}, "the links between stages, and the sum of what they share"),
         Suspect({"parallel.shard": False}, "FSDP's gathers and reductions"),
         Suspect({"parallel.overlap": False}, "what runs during a transfer"),
         Suspect(

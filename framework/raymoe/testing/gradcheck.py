@@ -21,6 +21,8 @@ from raymoe.testing.trial import Trial, trial_corpus
 from raymoe.train.parallelize import check_model_keys
 
 DIRECTIONS = 2
+AXES = ("expert", "context", "pipeline")
+WIDENING = ("parallel.context", "parallel.pipeline")  # without one, more workers read rows
 AMPLIFICATION = 256  # of the stream's rounding, on its way into a gradient
 
 # By a part of the parameter's name. The first match counts.
@@ -76,7 +78,7 @@ def _small_source(config: Config) -> KeptSource:
     from raymoe.hf.shrink import shrink_config
 
     source, model = Source(config.model.init_from or ""), config.model
-    written = shrink_config(source.config(), model.moe.experts, model.moe.top_k, model.vocab)
+    written = shrink_config(source.config(), model.moe.experts, model.moe.top_k, model.vocab, config.parallel)
     return KeptSource({"name": source.name, "files": {CONFIG: written}, "published": asdict(describe(source))})
 
 
@@ -96,7 +98,7 @@ class AgainstReference:
         self._errors = (self.gradient - self.wanted).abs() + self.spread
         self._group_of = _their_group_of if trial.source else _group_of
         self.masks: dict[str, Tensor] = {}
-        self._trained = [name for name, each in trial.trainer.model.named_parameters() if each.requires_grad]
+        self._trained = [name for name, each in trial.all_stages.named_parameters() if each.requires_grad]
         for name in self._trained:
             mask = self.masks.setdefault(self._group_of(name), torch.zeros_like(self.wanted, dtype=torch.bool))
             self._named(mask)[name].fill_(True)
@@ -148,8 +150,10 @@ def _cures(trial: Trial, corpus: Corpus, device: torch.device) -> list[str]:
     for key, suspect in SUSPECTS.items():
         would_leak = key == "data.packing" and trial.source and trial.config.data.isolate_documents
         if values[key] != suspect.off[key] and not would_leak:
-            control = shrink(Config.from_flat(values | suspect.off))
-            layout = trial.layout if control.parallel.expert == trial.layout.expert else None
+            rows = {"train.global_batch": trial.config.train.global_batch * values[key]} if key in WIDENING else {}
+            control = shrink(Config.from_flat(values | suspect.off | rows))
+            same = all(getattr(control.parallel, axis) == getattr(trial.layout, axis) for axis in AXES)
+            layout = trial.layout if same else None
             if AgainstReference(Trial(control, corpus, device, layout, trial.source)).agrees():
                 cures.append(key)
     return cures

@@ -14,27 +14,29 @@ def shrink(config: Config) -> Config:
     model = config.model
     parts = config.replicas if config.parallel.shard else 1  # FSDP cuts each expert into this many
     micro_batch = min(config.micro_batch, 2)
-    passes = min(config.train.global_batch // (config.cluster.workers * config.micro_batch), 2)
+    context, pipeline = config.parallel.context, config.parallel.pipeline
+    passes = min(config.micro_batches, pipeline + 1)
     # The sizes differ from one another, so that a transposed matrix cannot fit by chance.
     small = {
-        "model.width": math.lcm(16, parts),
+        "model.width": math.lcm(16, parts, 2 * math.lcm(4, context)),
         "model.moe.hidden": math.lcm(12, parts),
         "model.dense_hidden": model.dense_hidden and 20,
-        "model.seq_len": 14,
+        "model.seq_len": context * math.ceil(14 / context),
         "model.vocab": max(model.vocab, 256) if config.train.loss else 256,  # it may have a teacher of that size
         "model.init_from": None,  # its weights have other shapes
         "model.pretrained": True,
         "data.tokenizer": config.data.tokenizer and "bytes",
-        **_layers(model),
-        **_heads(model),
+        **_layers(model, pipeline),
+        **_heads(model, context),
         **_routing(config),
         "model.dropout": _noticeable(model.dropout),
         "model.layer_drop": _noticeable(model.layer_drop),
         "model.moe.kernel": "looped" if model.moe.kernel == "looped" else "auto",  # the others have no fp64
         "parallel.bucket_mb": min(config.parallel.bucket_mb, 0.02),  # so that there are still several buckets
         "parallel.loan_price": 0 if config.parallel.spare_experts else None,  # so that a few tokens are worth a loan
-        "train.global_batch": config.cluster.workers * micro_batch * passes,
-        "train.micro_batch": config.train.micro_batch and micro_batch,
+        "parallel.stage_layers": None,
+        "train.global_batch": config.data_workers * micro_batch * passes,
+        "train.micro_batch": micro_batch if config.train.micro_batch or pipeline > 1 else None,
         "train.precision": "fp64",
         "train.compile": False,
         "train.callbacks": None,
@@ -85,18 +87,19 @@ def changes(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
     return {name: (old[name], value) for name, value in after.flat().items() if value != old[name]}
 
 
-def _layers(model: ModelConfig) -> dict[str, Any]:
+def _layers(model: ModelConfig, stages: int) -> dict[str, Any]:
     """Two blocks, so that a gradient crosses a whole one, and a third for layer drop to skip."""
-    blocks = 3 if model.layer_drop else 2
+    blocks = max(3 if model.layer_drop else 2, stages)
     if not model.moe_layers:
         return {"model.layers": blocks, "model.dense_layers": blocks}
     dense = min(model.dense_layers, 1)
     return {"model.layers": dense + blocks, "model.dense_layers": dense}
 
 
-def _heads(model: ModelConfig) -> dict[str, Any]:
-    shared = 4 if model.key_value_heads == model.heads else min(model.key_value_heads, 2)
-    return {"model.heads": 4, "model.kv_heads": model.kv_heads and shared, "model.head_dim": model.head_dim and 6}
+def _heads(model: ModelConfig, context: int) -> dict[str, Any]:
+    heads = math.lcm(4, context)
+    shared = heads if model.key_value_heads == model.heads else min(model.key_value_heads, 2)
+    return {"model.heads": heads, "model.kv_heads": model.kv_heads and shared, "model.head_dim": model.head_dim and 6}
 
 
 def _routing(config: Config) -> dict[str, Any]:

@@ -21,12 +21,13 @@ from raymoe.model.decoder import Decoder
 from raymoe.model.interface import adaptable_matrices, moe_layers
 from raymoe.moe.router import build_router, named_router
 from raymoe.parallel.mesh import Layout
+from raymoe.parallel.pipeline import stage_of
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.findings import Coverage, has_pairs
 from raymoe.testing.reference import reference_losses
 from raymoe.testing.shrink import reads_datasets
 from raymoe.testing.whole import WholeModel
-from raymoe.train.loss import MicroBatch, forward
+from raymoe.train.loss import Loss, MicroBatch, forward
 from raymoe.train.metrics import mean_losses
 from raymoe.train.parallelize import build_model
 from raymoe.train.trainer import Trainer
@@ -69,7 +70,12 @@ class Trial:
         self.config, self.source, self.trainer = config, source, Trainer(config, corpus, device, layout, source=source)
         _set_mode(self.trainer.model, not source)
         self.layout = self.trainer.layout
-        self.whole = WholeModel(self.trainer.model, self.layout)
+        self.all_stages = self.trainer.model
+        if self.layout.pipeline > 1:
+            self.all_stages = _set_mode(
+                build_model(config.resolved(), None, device, torch.float64, source=source), False
+            )
+        self.whole = WholeModel(self.trainer.model, self.layout, self.all_stages)
         self._generator = torch.Generator().manual_seed(derive_seed(config.seed, "gradcheck"))
         self._weights = self.whole.weights()
         # At their initial ones and zeros, a backward that left out a norm's weight or a bias would be right.
@@ -78,6 +84,9 @@ class Trial:
                 weight += 0.2 * self.random_like(weight)
         self.whole.set_weights(self._weights)
         self._unbalance_routers()
+        if self.layout.pipeline > 1:  # the reference asks its routers for their habits
+            with torch.no_grad():
+                forward(self.all_stages, Loss(), MicroBatch.of(self.trainer.micro_batches(1)[0], device), "fp64")
         self._choose_step()
 
     def random_like(self, tensor: Tensor) -> Tensor:
@@ -132,7 +141,7 @@ class Trial:
         )
         weights, skipped = self._weights.cpu().clone().requires_grad_(), self.coverage.skipped_layers
         named = self._merged(self.whole.named(weights)) | {
-            name: each.cpu() for name, each in self.trainer.model.named_buffers()
+            name: each.cpu() for name, each in self.all_stages.named_buffers()
         }
         losses = reference_losses(
             named, self.config.model, inputs, targets, padding, skipped, documents, unscored, self._own_router()
@@ -145,8 +154,8 @@ class Trial:
         assert self.source is not None
         weights = self._weights.cpu().clone().requires_grad_()
         named = self._merged(self.whole.named(weights))
-        model = unmodified_model(self.source.config(), named | dict(self.trainer.model.named_buffers()))
-        losses = unmodified_losses(model, self.trainer.model, MicroBatch.of(batch, torch.device("cpu")))
+        model = unmodified_model(self.source.config(), named | dict(self.all_stages.named_buffers()))
+        losses = unmodified_losses(model, self.all_stages, MicroBatch.of(batch, torch.device("cpu")))
         # Each gradient goes on to the weights that were merged.
         own, values = [model.get_parameter(name) for name in named], list(named.values())
 
@@ -161,7 +170,7 @@ class Trial:
     def _merged(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         """The references know no LoRA: they get the sum that training never builds."""
         merged = {name: each for name, each in named.items() if not is_factor(name)}
-        for name, matrix in adaptable_matrices(self.trainer.model).items():
+        for name, matrix in adaptable_matrices(self.all_stages).items():
             if (factors := factor_names(name))[0] in named:
                 update = self.config.lora.scale * named[factors[1]] @ named[factors[0]]
                 merged[name] = merged[name] + (update.mT if matrix.is_transposed else update)
@@ -176,7 +185,7 @@ class Trial:
         model = _set_mode(
             build_model(config, None, trainer.device, torch.float64, source=self.source), False
         ).requires_grad_()
-        values = self.whole.named(self._weights) | dict(trainer.model.named_buffers())
+        values = self.whole.named(self._weights) | dict(self.all_stages.named_buffers())
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             tensor.detach().copy_(values[name].view_as(tensor))
         parts = [MicroBatch.of(batch, trainer.device) for batch in batches]
@@ -193,11 +202,14 @@ class Trial:
 
     def _unbalance_routers(self) -> None:
         """A bias of zeros steers nothing, and even shares give the balancing loss no gradient."""
-        for name, buffer in self.trainer.model.named_buffers():
+        own = dict(self.trainer.model.named_buffers())
+        for name, buffer in self.all_stages.named_buffers():
             if re.search(r"\.(balance|\w*correction|expert|balancing)_bias", name):
                 buffer.add_(0.5 / len(buffer) * self.random_like(buffer))
             elif name.endswith(".balance_share"):
                 buffer.copy_(self.random_like(buffer).softmax(0))
+            if own.get(name, buffer) is not buffer:
+                own[name].copy_(buffer)
 
     def _choose_step(self) -> None:
         """Settles on the first step in which each option that is on really does something."""
@@ -208,7 +220,7 @@ class Trial:
             if layers and self.config.model.layer_drop and (len(skipped) != 1 or self._only_dense_block(skipped[0])):
                 continue
             self._batches = self.trainer.micro_batches(step)
-            self._on_device = [MicroBatch.of(batch, self.trainer.device) for batch in self._batches]
+            self._on_device = [MicroBatch.of(batch, self.trainer.device, self.layout) for batch in self._batches]
             self._divisors = self.trainer.count(self._on_device)
             with recording(model) as self._choices:
                 counts = self._forward(step)[1]
@@ -235,7 +247,10 @@ class Trial:
                 batch.inputs.numel() - tokens,
                 layers * tokens - routed if self.config.model.depth.skip else 0,
             )
-            counts += torch.tensor([tokens, pads, tokens - batch.scored_tokens, routed, gated_out, dropped])
+            of_rows = [each * self.layout.is_last_stage for each in (tokens, pads, tokens - batch.scored_tokens)]
+            counts += torch.tensor([*of_rows, routed, gated_out, dropped])
+        if stage := stage_of(self.trainer.model):
+            stage.flush()
         return total, counts.to(total.device)
 
 

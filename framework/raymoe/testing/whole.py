@@ -9,17 +9,21 @@ from raymoe.parallel.mesh import Layout, expert_parameters, local_part
 class WholeModel:
     """Every worker makes the same calls, and gets the same vectors. Only a toy model fits."""
 
-    def __init__(self, model: nn.Module, layout: Layout) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, all_stages: nn.Module) -> None:
+        """`all_stages` is the model itself, or for a pipeline an unsplit one like it."""
         self._layout, self._parameters = layout, dict(model.named_parameters())
         self._shapes: dict[str, torch.Size] = {}
-        experts, held, size = expert_parameters(model, layout), [], 0
-        for name, parameter in self._parameters.items():
+        experts, held, size = expert_parameters(model, layout), {}, 0
+        for name, like in all_stages.named_parameters():
+            parameter = self._parameters.get(name, like)
             stacks = layout.expert if parameter in experts else 1
             places = size + torch.arange(stacks * parameter.numel(), device=parameter.device)
             places = places.view(-1, *parameter.shape[1:])
             self._shapes[name], size = places.shape, size + places.numel()
-            held.append(_fsdp_part(places.chunk(stacks)[layout.rank % stacks], parameter).flatten())
-        self._held = torch.cat(held)  # where in the vector this worker's values belong
+            held[name] = _fsdp_part(places.chunk(stacks)[layout.rank % stacks], parameter).flatten()
+        self._held = torch.cat(
+            [held[name] for name in self._parameters]
+        )  # where in the vector this worker's values belong
         self._copies = layout.sum(self._held.bincount(minlength=size))
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:

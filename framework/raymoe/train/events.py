@@ -16,6 +16,8 @@ class Started:
     precision: str
     workers: int = 1  # the layout that runs, which a restart may have changed
     expert: int = 1
+    context: int = 1
+    pipeline: int = 1
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
 
 
 def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
-    (total, active, in_matmuls), device = count_parameters(trainer.model), trainer.device
+    (total, active, in_matmuls), device = count_parameters(trainer.model, trainer.layout), trainer.device
     model, flops_per_token = run.config.model, 6 * in_matmuls
     if not model.custom:
         architecture = architecture_of(model, run.source)
@@ -187,7 +187,7 @@ def _start(run: Run, trainer: Trainer, report: Report) -> Speed:
         report(Notice(text))
     peak = (run.config.train.peak_tflops or 0) * 1e12 or peak_flops(device, trainer.precision)
     speed = Speed(trainer.meter, trainer.layout, device, flops_per_token, peak)
-    layout = trainer.layout.workers, trainer.layout.expert
+    layout = trainer.layout.workers, trainer.layout.expert, trainer.layout.context, trainer.layout.pipeline
     report(Started(trainer.progress.step, total, active, device.type, trainer.precision, *layout))
     return speed
 

@@ -22,6 +22,7 @@ from raymoe.moe.layer import MoELayer, MoEStats, collecting
 from raymoe.ops.gpu import on_host, to_device
 from raymoe.ops.loss import summed_cross_entropy
 from raymoe.parallel.mesh import Layout
+from raymoe.parallel.pipeline import stage_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class MicroBatch:
     scored_tokens: int
 
     @classmethod
-    def of(cls, batch: Batch, device: torch.device) -> Self:
+    def of(cls, batch: Batch, device: torch.device, layout: Layout | None = None) -> Self:
+        if layout and layout.context > 1:
+            batch = _own_positions(batch, layout.rank % layout.context, layout.context)
+
         def moved(array: np.ndarray) -> Tensor:
             return to_device(torch.from_numpy(array), device)
 
@@ -52,6 +56,15 @@ class MicroBatch:
             {name: moved(array) for name, array in batch.extras.items()},
             *batch.counts,
         )
+
+
+def _own_positions(batch: Batch, rank: int, workers: int) -> Batch:
+    """With the real tokens first, where causality hides the pads. The documents stay whole, for attention."""
+    order = batch.padding.argsort(axis=1, kind="stable")
+    own = np.split(order, workers, axis=1)[rank]
+    places = dict.fromkeys(("inputs", "targets", "padding", "unscored"), own) | {"documents": order}
+    arrays = {name: (array, at) for name, at in places.items() if (array := getattr(batch, name)) is not None}
+    return Batch(**{name: np.take_along_axis(*each, axis=1) for name, each in arrays.items()})  # type: ignore[arg-type]
 
 
 class Loss(nn.Module):
@@ -122,13 +135,14 @@ def forward(model: nn.Module, loss: Loss, batch: MicroBatch, precision: str, ste
                 f"{type(model).__name__} routes its pads, which would swell the auxiliary loss. Give its forward a"
                 " `padding`, and pass that to each MoE."
             )
+        sends = (stage := stage_of(model)) is not None and stage.ahead > 0
         with record_function("raymoe.loss"):
-            result = loss(output, batch)
+            result = stage.take_ticket() if stage and sends else loss(output, batch)
         total, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not (isinstance(total, Tensor) and total.dim() == 0 and isinstance(extras, dict)):
             raise ConfigError(f"{type(loss).__name__}.forward must return a scalar tensor, or that and a dict of them.")
         with torch.no_grad():
-            plain = total.detach() if type(loss) is Loss else cross_entropy(output, batch)
+            plain = total.detach() if sends or type(loss) is Loss else cross_entropy(output, batch)
     if not torch.is_grad_enabled() and hasattr(model, "reshard"):  # FSDP would do so in backward
         model.reshard()  # type: ignore[operator]
     aux_loss = sum((each.to(plain.device) for each in collected.aux_losses), plain.new_zeros(()))
@@ -162,7 +176,7 @@ def validation_batches(
     rows: Sampler, sequences: int | None, size: int, layout: Layout | None = None
 ) -> Iterable[Batch]:
     """This worker's share. Rows of padding keep a worker that has run out in step with the rest."""
-    rank, workers = (layout.rank, layout.workers) if layout else (0, 1)
+    rank, workers = (layout.data_rank, layout.data_workers) if layout else (0, 1)
     order = validation_order(len(rows), sequences)
     order = np.pad(order, (0, -len(order) % (workers * size)), constant_values=-1)
     return map(rows.take, order.reshape(-1, workers, size)[:, rank])
@@ -184,8 +198,11 @@ def evaluate(
     )
     model.eval()
     for batch in batches:
-        totals[0] += forward(model, Loss(), MicroBatch.of(batch, device), precision).cross_entropy
-        totals[1] += batch.counts[1]
+        own = MicroBatch.of(batch, device, layout)
+        totals[0] += forward(model, Loss(), own, precision).cross_entropy
+        totals[1] += own.scored_tokens * (layout is None or layout.is_last_stage)
+    if stage := stage_of(model):
+        stage.flush()
     for module, training in modes.items():
         module.training = training
     loss, tokens = (layout.sum(totals) if layout else totals).tolist()

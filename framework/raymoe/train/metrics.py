@@ -1,5 +1,7 @@
 """Turns what each worker saw into one record of metrics.jsonl."""
 
+import functools
+import operator
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,7 @@ from raymoe.model.interface import moe_layers
 from raymoe.moe.layer import MoELayer, MoEStats
 from raymoe.parallel.mesh import Layout
 from raymoe.parallel.meter import Meter
+from raymoe.parallel.pipeline import stages_holding
 from raymoe.train.loss import Sums
 
 _OURS = r"step|loss|aux_loss|val_loss|objective|grad_norm|lr|tokens_per_s|step_s|mfu|(layer\d+|worker\d+|traffic)/.*"
@@ -78,10 +81,11 @@ def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str
     # The config counts the layers that this step dropped too, and only the layers know a model of the user's own.
     experts = sum(layer.router.config.experts for layer in result.layers)
     experts = experts if config.model.custom else config.model.moe_layers * config.model.moe.experts
-    for at, row in zip(result.layers.values(), layout.sum(counts).cpu().split(sizes), strict=True):
+    routing: dict[str, Any] = {}
+    for at, row in zip(result.layers.values(), layout.sum_in_stage(counts).cpu().split(sizes), strict=True):
         routed, dropped, entropy, *load = row.tolist()
         requests = max(sum(load), 1)
-        metrics |= {
+        routing |= {
             f"layer{at}/pad_share": 1 - result.tokens / result.positions,
             f"layer{at}/drop_rate": dropped / requests,
             f"layer{at}/router_entropy": entropy / max(routed, 1),
@@ -90,8 +94,11 @@ def step_metrics(result: StepResult, config: Config, layout: Layout) -> dict[str
             **_named_loads(at, load, compact=experts > MOST_NAMED_EXPERTS),
         }
         if config.model.depth.skip:
-            metrics[f"layer{at}/skip_share"] = (result.tokens - routed) / max(result.tokens, 1)
-    return metrics
+            routing[f"layer{at}/skip_share"] = (result.tokens - routed) / max(result.tokens, 1)
+    by_stage = [routing] * layout.pipeline
+    if layout.pipeline_group:
+        dist.all_gather_object(by_stage, routing, layout.pipeline_group)
+    return functools.reduce(operator.or_, by_stage, metrics)
 
 
 def _named_loads(layer: int, load: list[float], compact: bool) -> dict[str, Any]:
@@ -113,15 +120,19 @@ def _extras(result: StepResult, layout: Layout) -> dict[str, float]:
     return totals
 
 
-def count_parameters(model: nn.Module) -> tuple[int, int, int]:
+def count_parameters(model: nn.Module, layout: Layout | None = None) -> tuple[int, int, int]:
     """Of all workers' parts: the parameters, those that one token uses, and those of them that are in matmuls."""
-    total = active = sum(each.numel() for each in model.parameters())
+    sizes = {each: each.numel() / stages_holding(model, name) for name, each in model.named_parameters()}
+    total = active = sum(sizes.values())
     for layer in moe_layers(model):
         config, held = layer.router.config, sum(each.numel() for each in layer.experts.parameters())
         one = held // len(layer.experts.ids)
         total, active = total - held + config.experts * one, active - held + config.top_k * one
     looked_up = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
-    return total, active, active - sum(each.numel() for each in looked_up)
+    counts = [total, active, active - sum(sizes.get(each, 0) for each in looked_up)]
+    if layout and layout.pipeline > 1:
+        counts = [each / layout.stage_workers for each in layout.sum_on_host(counts)]
+    return round(counts[0]), round(counts[1]), round(counts[2])
 
 
 class Speed:

@@ -13,6 +13,8 @@ from raymoe.config import Config, ConfigError, OptimConfig
 from raymoe.config.targets import Target
 from raymoe.model.interface import moe_layers
 from raymoe.parallel.mesh import Layout, local_part
+from raymoe.parallel.meter import Meter
+from raymoe.train.muon import Muon, find_matrices
 
 Groups = list[dict[str, Any]]
 _PLAIN = Tensor | int | float
@@ -80,20 +82,26 @@ class _Part(NamedTuple):
 class ShardedOptimizer:
     """Gives an optimizer plain tensors that share their memory with this worker's parts of the parameters."""
 
-    def __init__(self, model: nn.Module, config: Config, layout: Layout) -> None:
+    def __init__(self, model: nn.Module, config: Config, layout: Layout, meter: Meter | None = None) -> None:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        if not trained:
+        if not trained and layout.pipeline == 1:  # a stage may be frozen whole
             raise ConfigError("Every parameter of the model is frozen, so there is nothing to train.")
         ids = {stack: layer.experts.ids for layer in moe_layers(model) for stack in layer.experts.parameters()}
         self._parts = {name: _Part(each, len(ids.get(each, ()))) for name, each in trained.items()}
         make: Callable[[Groups], Any] = functools.partial(AdamW, config=config.optim)
-        for target in Target.all_of("optim.custom", config.optim.custom):
+        for target in Target.all_of("optim.custom", config.optim.custom if trained else None):
             make = target.bind("parameter_groups")
             by_expert = _by_expert(trained, ids)
             if not _is_elementwise(target, make, by_expert, config, layout):
                 self._parts = by_expert
         self._views = {name: nn.Parameter(part.of(part.parameter)) for name, part in self._parts.items()}
-        self.inner = make(_groups(self._views, self._parts, config.optim.lr, config.optim.weight_decay))
+        grouped = functools.partial(
+            _groups, parts=self._parts, lr=config.optim.lr, weight_decay=config.optim.weight_decay
+        )
+        matrices = find_matrices(model, config, layout) if config.optim.algorithm == "muon" else {}
+        self.inner = make(grouped({name: view for name, view in self._views.items() if name not in matrices}))
+        for group in grouped({name: view for name, view in self._views.items() if name in matrices}):
+            self.inner = Muon(group, matrices, self.inner, config, meter or Meter())
         self._as_built = [{key: _copy(value) for key, value in group.items()} for group in self.inner.param_groups]
         self._peak = config.optim.lr
 
@@ -202,11 +210,12 @@ def _is_elementwise(
         raise ConfigError(f"optim.weight_decay={config.optim.weight_decay} would have no effect: {target} has none.")
     if agree(trial(rows=2)[0]) and all(getattr(value, "shape", ()) in ((), each.shape) for _, value, each in state):
         return True
-    if config.parallel.shard and layout.workers > 1:
+    if config.parallel.shard and layout.stage_workers > 1:
         raise ConfigError(f"{target} needs whole matrices, which parallel.shard=true cuts. Leave that key out.")
-    if layout.expert > 1 and not agree(trial(louder=first)[0], but=first):
+    apart = f"parallel.pipeline={layout.pipeline}" if layout.pipeline > 1 else f"parallel.expert={layout.expert}"
+    if layout.expert * layout.pipeline > 1 and not agree(trial(louder=first)[0], but=first):
         raise ConfigError(
-            f"{target} lets one parameter's gradient change another's update, and with parallel.expert={layout.expert}"
+            f"{target} lets one parameter's gradient change another's update, and with {apart}"
             " no worker has them all. Leave that key out."
         )
     return False

@@ -43,6 +43,10 @@ def parallelize(model: nn.Module, layout: Layout, *, shard: bool = False, **rout
     """
     if any("_raymoe_watched" in vars(module) for module in model.modules()):
         raise ConfigError("This model is parallelized already.")
+    if layout.context > 1 or layout.pipeline > 1:
+        raise ConfigError(
+            "A layout's context and pipeline need raymoe's trainer, which cuts batches and orders passes."
+        )
     watched = model
     theirs = sys.modules["transformers"].PreTrainedModel if "transformers" in sys.modules else ()
     inner = next((module for module in model.modules() if isinstance(module, theirs)), None)

@@ -13,17 +13,19 @@ from raymoe.autodiff.recompute import recompute_grad
 from raymoe.config import Config, ConfigError, ModelConfig
 from raymoe.config.seeds import derive_seed
 from raymoe.config.targets import Target
+from raymoe.hf.adoption import check_axes
 from raymoe.hf.published import describe
 from raymoe.hf.source import Source
 from raymoe.model.decoder import Block, Decoder
 from raymoe.model.initialize import materialize
 from raymoe.model.interface import blocks_of, branches_of, moe_layers
+from raymoe.model.stages import cut, is_hollow, zero_absent_tables
 from raymoe.moe.layer import AuxLoss, MoELayer
 from raymoe.parallel.all_to_all import sending_once
 from raymoe.parallel.mesh import Layout
 from raymoe.train.lora import freeze
 from raymoe.train.loss import chosen_precision
-from raymoe.train.sharding import prefetch, shard_model
+from raymoe.train.sharding import prefetch, shard_model, split_positions
 
 if TYPE_CHECKING:  # it imports transformers
     from raymoe.hf.load import Loader
@@ -98,25 +100,27 @@ def build_model(
     source: Source | None = None,
 ) -> nn.Module:
     """With no `layout`, it is whole. Without `pretrained`, no weights are read: a checkpoint will follow."""
+    check_axes(config, source)
     model, loader = new_model(config, source), None
     if pretrained and config.model.starts_pretrained:
         from raymoe.hf.load import Loader
 
         share = (layout.rank % layout.expert, layout.expert) if layout else (0, 1)
         loader = Loader(source or Source(config.model.init_from or ""), config.model, share)
-    fill = functools.partial(give_values, model, config, device, dtype, loader, pretrained)
+    fill = functools.partial(give_values, model, config, device, dtype, loader, pretrained, layout=layout)
     for layer in moe_layers(model):
         layer.experts.overlap &= config.parallel.overlap
         layer.experts.spare, layer.experts.loan_price = config.parallel.spare_experts, config.parallel.loan_price
     if layout is None:
         fill(lambda block: None)
         return model
+    split_positions(model, layout)
     in_bf16 = chosen_precision(config.train.precision, device) == "bf16"
     shard_model(model, layout, shard=config.parallel.shard, in_bf16=in_bf16, fill=fill)
     may_skip = config.model.layer_drop or config.model.depth.skip or config.model.custom
     if (
         config.parallel.shard
-        and layout.workers > 1
+        and layout.stage_workers > 1
         and in_bf16
         and not (may_skip or config.model.memory == "reversible")
     ):
@@ -136,9 +140,12 @@ def give_values(
     loader: "Loader | None",
     draw: bool,
     then: Callable[[nn.Module], None],
+    layout: Layout | None = None,
 ) -> None:
     """A block at a time. Without a `loader` and without `draw`, a checkpoint must follow."""
-    tune = freeze(model, config, dtype)
+    tune = freeze(model, config, dtype)  # while every name that a pattern may mean is there
+    if layout and layout.pipeline > 1:
+        cut(model, layout, config.parallel.stages(len(blocks_of(model)))[layout.stage])
 
     def after_block(block: nn.Module) -> None:
         tune(block)
@@ -163,11 +170,12 @@ def give_values(
         loader.fill_decoder(cast(Decoder, model), None)
     else:
         materialize(model, config.seed, device, dtype, after_block)
+    zero_absent_tables(model, device, dtype)
 
 
 def _recompute(model: nn.Module, which: str, keep_delivered: bool) -> None:
     """Activation checkpointing. It wraps the forward and not the module, so names stay and FSDP's hooks are outside."""
-    blocks = [branches_of(block) for block in dict.fromkeys(blocks_of(model))]
+    blocks = [branches_of(block) for block in dict.fromkeys(blocks_of(model)) if not is_hollow(block)]
     if not blocks:
         raise ConfigError("model.memory=recompute needs a model that has `blocks`.")
     if which != "both" and any(len(branches) != 2 for branches in blocks):

@@ -13,6 +13,7 @@ from raymoe.config import ConfigError
 from raymoe.config.lora import is_factor
 from raymoe.model.interface import adaptable_matrices, blocks_of, branches_of, moe_layers
 from raymoe.moe.experts import RoutedExperts
+from raymoe.parallel.context import ContextSplit
 from raymoe.parallel.mesh import Layout
 
 MOST_COPIED = 0.1  # of a branch's weights that may stay whole, so that the rest can travel in bf16
@@ -31,11 +32,11 @@ def shard_model(
     `in_bf16` gathers the blocks' projections so. `fill` gives a model on the meta device its values, and calls its
     argument with each block, so that only one is ever whole.
     """
-    shard = shard and layout.workers > 1
+    shard = shard and layout.stage_workers > 1
     for layer in moe_layers(model):
         layer.experts.shard(layout.expert_group)
-        if shard:
-            layer.experts.collective_group = layout.world_group
+        if shard or layout.context > 1:
+            layer.experts.collective_group = layout.stage_group
     if shard:
         _check_untied(model)
     names = [name for name, each in adaptable_matrices(model).items() if each.may_narrow] if shard and in_bf16 else []
@@ -51,6 +52,14 @@ def shard_model(
         after_block(block)
     if shard:  # the loss reads the head after the model has returned
         _fully_shard(model, layout, whole, set(), reshard_after_forward=False)
+
+
+def split_positions(model: nn.Module, layout: Layout) -> None:
+    """Gives the split to each module that has a place for it."""
+    context = layout.context_group and ContextSplit(layout.context_group)
+    for module in model.modules() if context else ():
+        if getattr(module, "context", ...) is None:
+            vars(module)["context"] = context
 
 
 def prefetch(model: nn.Module) -> None:
@@ -69,7 +78,7 @@ def _fully_shard(unit: nn.Module, layout: Layout, whole: set[Tensor], narrow: se
     from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import Shard
 
-    assert layout.mesh is not None and layout.world_group is not None
+    assert layout.mesh is not None and layout.stage_group is not None
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is ever changed in place
     stacks = [each for each in unit.modules() if isinstance(each, RoutedExperts) and not isinstance(each, FSDPModule)]
     plain = {name: each for name, each in unit.named_parameters() if not hasattr(each, "to_local")}
@@ -92,7 +101,7 @@ def _fully_shard(unit: nn.Module, layout: Layout, whole: set[Tensor], narrow: se
         # Along each expert's rows, since a worker may hold fewer experts than there are replicas.
         cut: dict[str, Any] = options | {"reshard_after_forward": True, "shard_placement_fn": lambda _: Shard(1)}
         fully_shard(experts, mesh=layout.mesh["replica"], **cut)
-    fully_shard(unit, mesh=DeviceMesh.from_group(layout.world_group, layout.mesh.device_type), **options)
+    fully_shard(unit, mesh=DeviceMesh.from_group(layout.stage_group, layout.mesh.device_type), **options)
 
 
 def _check_untied(model: nn.Module) -> None:

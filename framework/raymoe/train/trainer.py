@@ -18,6 +18,7 @@ from raymoe.model.interface import moe_layers
 from raymoe.ops.linear import casting_once
 from raymoe.parallel.gradients import GradientSync, clip_grad_norm
 from raymoe.parallel.mesh import Layout
+from raymoe.parallel.pipeline import one_forward_one_backward, stage_of
 from raymoe.run.checkpoint import Progress, model_tensors
 from raymoe.train.loss import MicroBatch, Sums, build_loss, chosen_precision, evaluate, forward, validation_batches
 from raymoe.train.metrics import StepResult
@@ -44,7 +45,13 @@ class Trainer:
         config = config.resolved()
         parallel, timeout = config.parallel, timedelta(seconds=config.cluster.timeout_s)
         self.config, self.device, self.progress = config, device, Progress()
-        self.layout = layout or Layout(parallel.expert, timeout=timeout, device_type=device.type)
+        self.layout = layout or Layout(
+            parallel.expert,
+            context=parallel.context,
+            pipeline=parallel.pipeline,
+            timeout=timeout,
+            device_type=device.type,
+        )
         self.precision = chosen_precision(config.train.precision, device)
         master = torch.float64 if self.precision == "fp64" else torch.float32
         self.train_sampler = make_sampler(config, corpus, "train")
@@ -52,11 +59,12 @@ class Trainer:
         self.set_samplers = set_samplers(config, corpus)
         self.model = build_model(config, self.layout, device, master, pretrained, source)
         self.loss = build_loss(config, device, master)
-        self.optimizer = ShardedOptimizer(self.model, config, self.layout)
         self.sync = GradientSync(self.model, self.layout, bucket_mb=parallel.bucket_mb, overlap=parallel.overlap)
         self.meter, self._layers = self.sync.meter, moe_layers(self.model)
-        for layer in self._layers:
-            layer.experts.meter = self.meter
+        self.optimizer = ShardedOptimizer(self.model, config, self.layout, self.meter)
+        context = vars(self.model).get("context") if parallel.context > 1 else None
+        for sender in filter(None, [context, stage_of(self.model), *(layer.experts for layer in self._layers)]):
+            sender.meter = self.meter
         self._may_draw = config.model.is_random or not config.model.is_decoder or bool(config.own_code())
         frozen = {name: each for name, each in self.model.named_parameters() if not each.requires_grad}
         # Not the vectors, of which one may be a routing bias.
@@ -90,7 +98,7 @@ class Trainer:
 
     def gradients(self, batches: list[Batch], step: int) -> StepResult:
         """Adds the gradient of the global batch's mean loss to each parameter's `.grad`, summed over the workers."""
-        micro_batches = [MicroBatch.of(batch, self.device) for batch in batches]
+        micro_batches = [MicroBatch.of(batch, self.device, self.layout) for batch in batches]
         result = self.count(micro_batches)
         unused: set[Tensor] = getattr(self.model, "unused_parameters", lambda step: set())(step)
         result.layers = {
@@ -99,10 +107,13 @@ class Trainer:
         self.seed_randomness(step)
         # FSDP's weights are gathered for each pass, and so are not among these.
         with casting_once(each for each in self.model.parameters() if not hasattr(each, "to_local")) as casts:
-            for batch in micro_batches:
-                casts.accumulating = batch is not micro_batches[-1]
-                with record_function("raymoe.forward"):
-                    sums = self.forward(batch, step)
+            awaiting: dict[int, Sums] = {}
+            for is_forward, at in one_forward_one_backward(len(batches), self.layout.pipeline - 1 - self.layout.stage):
+                if is_forward:
+                    with record_function("raymoe.forward"):
+                        awaiting[at] = self.forward(micro_batches[at], step)
+                    continue
+                sums, casts.accumulating = awaiting.pop(at), at < len(batches) - 1
                 with record_function("raymoe.backward"):
                     self.sync.backward(torch.add(*result.means(sums)), last=not casts.accumulating, unused=unused)
                 result.add(sums)
@@ -113,8 +124,9 @@ class Trainer:
         counts = [
             [each.inputs.numel(), each.tokens, each.scored_tokens, float(self.loss.count(each))] for each in batches
         ]
+        own = [sum(column) * self.layout.is_last_stage for column in zip(*counts, strict=True)]
         with self.meter.waiting(torch.device("cpu")):
-            *whole, count = self.layout.sum_on_host([sum(column) for column in zip(*counts, strict=True)])
+            *whole, count = self.layout.sum_on_host(own)
         positions, tokens, scored = map(int, whole)
         return StepResult(positions, tokens, scored, count)
 
@@ -131,7 +143,7 @@ class Trainer:
                 if layer in by_layer:
                     by_layer[layer] += stats.load
             with self.meter.waiting(self.device):
-                self.layout.sum(loads)
+                self.layout.sum_in_stage(loads)
             for layer, load in by_layer.items():
                 layer.rebalance(load)
 
@@ -142,9 +154,9 @@ class Trainer:
     def micro_batches(self, step: int) -> list[Batch]:
         """This worker's slice of the step's global batch."""
         size, rows = self.config.train.global_batch, self.train_sampler
-        share = size // self.layout.workers
+        share = size // self.layout.data_workers
         start = self.progress.position + (step - 1 - self.progress.step) * size
-        order = rows.order(self.config.seed, start + self.layout.rank * share, share)
+        order = rows.order(self.config.seed, start + self.layout.data_rank * share, share)
         return [rows.take(part) for part in order.reshape(-1, self.config.micro_batch)]
 
     def validate(self, rows: Sampler | None = None) -> float:
