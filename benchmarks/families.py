@@ -26,6 +26,7 @@ from benchmarks.tiny_families import default_config, families, publish, unmodifi
 from benchmarks.workloads import Keys, Options
 from raymoe import GradientSync, Layout
 from raymoe.config import Config, ConfigError
+from raymoe.data import Batch
 from raymoe.hf.causal_lm import promoting
 from raymoe.hf.published import describe
 from raymoe.hf.source import Source
@@ -45,7 +46,7 @@ LAYOUTS = {
     "fp32": {"parallel.expert": 2},
     "fp64": {"parallel.expert": 2, "parallel.shard": True, "model.memory": "recompute"},
 }
-LENGTHS = (13, 9, 4, 13)  # of the rows, which pads fill up
+LENGTHS = (14, 9, 4, 13)  # of the rows, which pads fill up
 
 _layout = functools.cache(Layout)
 
@@ -98,6 +99,12 @@ def prove(family: str, folder: Path, workers: Any) -> Row:
         errors = workers.run(compare_gradients, Config.from_flat(derive_keys(chosen)), *wanted)
         row[precision], where = max(errors)
         assert row[precision] <= BOUNDS[precision], f"{where} is off by {row[precision]:.1e} in {precision}"
+    row |= {"context": published.splits_positions, "pipeline": published.splits_blocks}
+    for axis in [axis for axis in ("context", "pipeline") if row[axis]]:
+        chosen = keys | {"cluster.workers": 2, "train.precision": "fp64", f"parallel.{axis}": 2}
+        error, where = max(workers.run(compare_gradients, Config.from_flat(derive_keys(chosen)), *wanted))
+        assert error <= BOUNDS["fp64"], f"{where} is off by {error:.1e} with parallel.{axis}=2"
+        row["fp64"] = max(row["fp64"], error)
     round_trip(source, keys, folder, workers)
     row["lora"] = lora_round_trip(publish(folder / "narrow", family, torch.bfloat16), folder, THEIR_CODE)
     return row
@@ -126,10 +133,11 @@ def their_gradients(source: Path, precision: str) -> tuple[float, dict[str, Tens
 def compare_gradients(config: Config, loss: float, wanted: dict[str, Tensor]) -> tuple[float, str]:
     """On a worker: the worst error as a share of its tensor's largest entry, and where it is."""
     warnings.simplefilter("ignore")
-    layout, precision = _layout(config.parallel.expert), config.train.precision
+    axes, precision = config.parallel, config.train.precision
+    layout = _layout(axes.expert, context=axes.context, pipeline=axes.pipeline)
     model = build_model(config.resolved(), layout, CPU, _type(precision)).eval()
-    inputs, targets, padding = (each.chunk(layout.workers)[layout.rank] for each in sample())
-    batch = MicroBatch(inputs, targets, ~padding, padding, None, {}, *[int((~padding).sum())] * 2)
+    rows = Batch(*(each.chunk(layout.data_workers)[layout.data_rank].numpy() for each in sample()))
+    batch = MicroBatch.of(rows, CPU, layout)
     sync = GradientSync(model, layout)
     sync.backward(ours := forward(model, Loss(), batch, precision).loss / sum(LENGTHS))
     errors, split = [(abs(layout.sum(ours.detach()).item() / loss - 1), "the loss")], expert_parameters(model, layout)
@@ -211,11 +219,14 @@ def _markdown(rows: list[Row]) -> str:
     lines = [
         f"With `transformers` {transformers.__version__}, {len(trained)} values of `model_type` train, from"
         f" {len({row['code'] for row in trained})} families of code.\n",
-        "| `model_type` | Kernel | Routing bias | Packs isolated documents | fp32 error | fp64 error |",
-        "|---|---|---|---|---|---|",
+        "| `model_type` | Kernel | Routing bias | Packs isolated documents | Context | Pipeline | fp32 error | fp64 error |",
+        "|---|---|---|---|---|---|---|---|",
     ]
     for row in trained:
-        flags = ["tuned" if row["tuned"] else "general", *("yes" if row[name] else "" for name in ("bias", "packs"))]
+        flags = [
+            "tuned" if row["tuned"] else "general",
+            *("yes" if row[name] else "" for name in ("bias", "packs", "context", "pipeline")),
+        ]
         lines.append(f"| `{row['family']}` | {' | '.join(flags)} | {row['fp32']:.0e} | {row['fp64']:.0e} |")
     lines += ["", "| Refused | Why |", "|---|---|"]
     lines += [f"| `{row['family']}` | {row['refused']} |" for row in rows if "refused" in row]

@@ -29,7 +29,7 @@ def recipe(name: str, folder: Path) -> Config:
     family, dimensions = DIMENSIONS[name.rpartition("-")[0]]
     (source := folder / family).mkdir(exist_ok=True)
     (source / "config.json").write_text(json.dumps(default_config(family, **dimensions)))
-    return compose([f"model.init_from={source}"], RECIPES, name)
+    return compose([f"model.init_from={source}", "data.tokenizer=bytes"], RECIPES, name)
 
 
 def run(options: Options) -> Result:
@@ -37,7 +37,10 @@ def run(options: Options) -> Result:
     for name in (f"{model}-{length}" for model in DIMENSIONS for length in ("4k", "32k")):
         config = recipe(name, options.scratch)
         given, best = predict(config, plan), rank_layouts(config, plan)[0]
-        rows += [_row(name, given), *([_row(f"{name}, searched", best)] if best.time.total < given.time.total else [])]
+        rows += [
+            _row(name, given),
+            *([_row(f"{name}, searched", best)] if best.config != config and best.time != given.time else []),
+        ]
         behind.append(given.time.total / best.time.total)
     published = {
         "NeMo Automodel, Qwen3-30B-A3B": (recipe("qwen3-30b-a3b-4k", options.scratch), 28.0),

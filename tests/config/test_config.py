@@ -31,7 +31,7 @@ from raymoe.config.yaml import to_yaml
         ({"train.steps": 1.5}, "of type int"),
         ({"train.steps": True}, "of type int"),
         ({"train.precision": "fp16"}, "one of auto, bf16, fp32, fp64"),
-        ({"model.moe.kernel": "native", "train.precision": "bf16"}, "native has no train.precision=bf16"),
+        ({"model.moe.kernel": "native", "train.precision": "fp64"}, "native has no train.precision=fp64"),
         ({"run.dir": ""}, "run.dir is empty"),
     ],
 )

@@ -38,9 +38,10 @@ def suggested(output):
     [
         ("model=7b cluster.workers=8", 8, 1024),
         ("model=7b cluster.workers=1024", 1024, 1024),
-        ("model=7b cluster.workers=24 parallel.expert=5", 24, 1032),
+        ("model=7b cluster.workers=24 parallel.expert=5", 24, 1024),
         ("model=7b cluster.workers=8 model.memory=recompute model.keep_delivered=true", 8, 1024),
         ("model=7b", 2, 1024),
+        ("model=7b cluster.workers=16 model.seq_len=262144 train.global_batch=4", 16, 4),
         ("cluster.workers=1024 'run.dir=my runs/a'", 1024, 1024),
     ],
 )

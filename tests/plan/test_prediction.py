@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks.recipes import RECIPES, recipe
 from raymoe.config import Config, ConfigError
 from raymoe.plan import predict, rank_layouts
 from raymoe.plan.config import PlanConfig
@@ -113,11 +114,27 @@ def test_no_layout_changes_the_training(stream):
     config = large(24, more={"model.stream": stream, "train.global_batch": 48})  # 3 replicas cannot be sharded
     ranked = [each.config.flat() for each in rank_layouts(config, PlanConfig())]
     changed = {key for flat in ranked for key, value in flat.items() if value != config.flat()[key]}
-    assert changed == {
+    assert changed - {"parallel.pipeline", "parallel.shard"} == {
+        "parallel.context",
         "parallel.expert",
         "train.micro_batch",
         "model.memory",
         "model.recompute",
         "model.keep_delivered",
     }
+    assert ("parallel.pipeline" in changed) == (stream == "single")
     assert any(flat["model.memory"] == "reversible" for flat in ranked) == (stream == "coupled")
+
+
+def test_a_pipeline_idles_for_one_micro_batch_in_each_other_stage():
+    plan, keys = PlanConfig(memory_gb_per_s=1e12, latency_us=0, node_link_gb_per_s=1e12), {"model.vocab": 2}
+    whole, staged = (predict(large(size, more=keys | {"parallel.pipeline": size}), plan) for size in (1, 4))
+    assert staged.time.total == pytest.approx(whole.time.total / 4 * (256 + 3) / 256, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.yaml")))
+def test_a_recipe_fits_as_the_docs_say(name, tmp_path):
+    prediction = predict(recipe(name, tmp_path), PlanConfig())
+    (row,) = (line for line in (RECIPES.parents[1] / "docs/plan.md").read_text().splitlines() if f"| `{name}`" in line)
+    assert prediction.fits and row.endswith(f"| {prediction.mfu:.0%} |")

@@ -17,6 +17,7 @@ from raymoe.parallel.gradients import GradientSync
 from raymoe.testing import check_gradients
 from raymoe.testing.decisions import recording, replaying
 from raymoe.testing.shrink import changes, shrink
+from tests.hf.published import publish
 from tests.runs import drawn, outcome
 
 OPTIONS = {
@@ -123,8 +124,10 @@ def test_the_task_loss_is_divided_by_the_scored_targets_alone(check, keys):
     assert 0 < findings.coverage.unscored < findings.coverage.tokens
 
 
-def test_no_pretrained_model_or_tokenizer_is_read(check):
-    assert not check("alone", model__init_from="no/such", data__tokenizer="no/such", model__vocab=50_000).failed
+@pytest.mark.slow
+def test_no_pretrained_weights_or_tokenizer_are_read(check, tmp_path):
+    (publish(tmp_path, "mixtral") / "model.safetensors").unlink()
+    assert not check("alone", model__init_from=str(tmp_path), data__tokenizer="no/such", model__vocab=50_000).failed
 
 
 def test_every_two_values_of_the_matrix_meet():

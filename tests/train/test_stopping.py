@@ -110,6 +110,7 @@ def test_the_command_outlives_its_log_and_saves_on_sigterm(text, tmp_path):
         try:
             assert b"parameters" in process.stdout.readline()
             process.stdout.close()
+            assert eventually((tmp_path / "metrics.jsonl").exists)
             lost_at = len(curve(tmp_path))
             assert eventually(lambda: len(curve(tmp_path)) > lost_at + 3)
             process.terminate()

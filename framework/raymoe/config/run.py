@@ -225,7 +225,7 @@ class Config(Section):
     def _check_axes(self) -> None:
         """Refuses what cannot be cut by position or into stages. A source is checked further once it is read."""
         model, parallel = self.model, self.parallel
-        obstacles = {
+        obstacles: dict[str, dict[str, Any]] = {
             "context": {
                 "model.custom": model.custom and "raymoe cannot find its attention",
                 "train.loss": self.train.loss and "it would see only a part of each sequence",

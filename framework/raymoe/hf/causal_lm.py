@@ -121,7 +121,7 @@ def _restore_in_backward(call: Call, _block: nn.Module, _arguments: object, resu
 
 
 class _Cache:
-    def __init__(self) -> None:
+    def __init__(self, _positions: int | None = None) -> None:
         self.clear()
 
     def __len__(self) -> int:

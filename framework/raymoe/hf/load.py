@@ -24,9 +24,9 @@ class Loader:
         self._shards, whole = Shards(Source(source.pinned)), skeleton(source.config())
         if self._shards.source.config() != source.config():
             raise source.refusal("has another config.json here than the one that the run was set up with.")
-        keys = config.flat()
+        keys = config.flat() | {"model.vocab": ModelConfig.vocab}  # which new tokens may have raised
         for name, value in adopt(source, keys).items():  # shapes alone would not show another rope_theta
-            if value != keys[name] and name != "model.init_from":
+            if value != keys[name] and name not in ("model.init_from", "model.vocab"):
                 raise source.refusal(f"has {name}={value} here, but the run was set up with {keys[name]}.")
         self._conversion, self._share = Conversion(whole, self._shards.names), share
         written = with_vocab(source.config(), config.vocab)

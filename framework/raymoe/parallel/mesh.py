@@ -57,7 +57,8 @@ class Layout:
             device_type = device_type or ("cuda" if "nccl" in dist.get_backend() else "cpu")
             self.mesh = DeviceMesh.from_group(groups, device_type, ranks.squeeze(0), mesh_dim_names=tuple(axes))  # type: ignore[arg-type]
         self.context_group = self._own_of(ranks.view(-1, context)) if context > 1 else None
-        self.stage_group, self.ends_group = self.world_group, None
+        self.stage_group = self.world_group
+        self.ends_group: ProcessGroup | None = None  # a worker of the first stage, and its like in the last
         self.links: list[list[ProcessGroup]] = [[], []]  # to the stage before and after: for tokens, and for gradients
         if pipeline > 1:
             self._join_stages(ranks.flatten(1))

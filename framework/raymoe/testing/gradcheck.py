@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from raymoe.config import Config
+from raymoe.config import Config, ModelConfig
 from raymoe.data import Corpus
 from raymoe.hf.published import describe
 from raymoe.hf.source import CONFIG, KeptSource, Source
@@ -53,7 +53,9 @@ THEIR_GROUPS = {
 def check_gradients(config: Config, device: torch.device | str = "cpu") -> Findings:
     """Checks the shrunken config. With several workers, each calls this in the default process group."""
     check_model_keys(config)
-    config = resolve_auto(Config.from_flat(derive_keys(config.flat())), None) if config.model.init_from else config
+    if config.model.init_from:  # of which only config.json is read
+        untokenised = {"data.tokenizer": "bytes", "data.new_tokens": None, "model.vocab": ModelConfig.vocab}
+        config = resolve_auto(Config.from_flat(derive_keys(config.flat() | untokenised)), None)
     config, device = shrink(config), torch.device(device)
     with tempfile.TemporaryDirectory(prefix="raymoe-gradcheck-") as folder:
         corpus = trial_corpus(config, Path(folder))

@@ -122,7 +122,9 @@ def _extras(result: StepResult, layout: Layout) -> dict[str, float]:
 
 def count_parameters(model: nn.Module, layout: Layout | None = None) -> tuple[int, int, int]:
     """Of all workers' parts: the parameters, those that one token uses, and those of them that are in matmuls."""
-    sizes = {each: each.numel() / stages_holding(model, name) for name, each in model.named_parameters()}
+    sizes: dict[Tensor, float] = {
+        each: each.numel() / stages_holding(model, name) for name, each in model.named_parameters()
+    }
     total = active = sum(sizes.values())
     for layer in moe_layers(model):
         config, held = layer.router.config, sum(each.numel() for each in layer.experts.parameters())
