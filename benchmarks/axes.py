@@ -1,15 +1,18 @@
 """Context and pipeline parallelism: what they hold, what a step takes, and a run on 8 workers that loses one."""
 
 import contextlib
+import gc
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+import torch
 
-from benchmarks.footprint import tensor_growth
 from benchmarks.memory import activation_bytes
 from benchmarks.ours import our_step
+from benchmarks.plan import Watcher
 from benchmarks.result import MIB, Result, Row, Target
 from benchmarks.team import Team
 from benchmarks.timing import interleave
@@ -40,10 +43,10 @@ def run(options: Options) -> Result:
             1.05,
         ),
         Target("A step on 2 stages against its theory", times[-1]["against theory"], "at most", 1.1),
-        Target("The 8 workers' losses against one's, in 1e-9", error * 1e9, "at most", 10, ""),
+        Target("The 8 workers' losses against one's, in 1e-15", error * 1e15, "at most", 1e7, ""),
     ]
     notes = [
-        f"{describe(shape)}. For the context, the same tokens are in 2 sequences. The theory is (n + 1) / n times what"
+        f"{describe(shape)}. The context has 8 experts, and 8 sequences 4 times as long. The theory is (n + 1) / n times what"
         " two workers take that each run half of the blocks on the same n micro-batches, and never communicate.",
         f"The default model in fp64 took {STEPS} steps on Ray with {ALL_THREE}. One worker was killed after step"
         f" {KILLED_AFTER}, and the run said: {' '.join(restarts)}",
@@ -52,26 +55,32 @@ def run(options: Options) -> Result:
     return Result(notes, tables, targets)
 
 
+def _growth(function: Callable[[], object]) -> int:
+    """The allocator's own count would miss what gloo's threads free."""
+    gc.collect()
+    existing = [each for each in gc.get_objects() if type(each) is torch.nn.Parameter and not each.is_meta]
+    existing += [each.grad for each in existing if each.grad is not None]
+    with Watcher(existing) as watcher:
+        function()
+    return watcher.peak - sum(each.nbytes() for each in {tensor.untyped_storage() for tensor in existing})
+
+
 def _context_memory(shape: Keys) -> list[Row]:
-    long = shape | {"model.seq_len": shape["model.seq_len"] * shape["train.global_batch"] // 2, "train.global_batch": 2}
+    """With few weights and many tokens, since the temporaries include weights' gradients, which no axis cuts."""
+    long = shape | {"model.seq_len": 4 * shape["model.seq_len"], "train.global_batch": 8, "model.moe.experts": 8}
+    long |= {"parallel.overlap": False, "parallel.bucket_mb": 1}
     modes = {"store": {}, "recompute": {}, "reversible": {"model.stream": "coupled"}}
     sizes = {}
     for workers in 1, 2, 4:
         with Team(workers) as team:
             for mode, more in modes.items():
                 keys = long | more | {"model.memory": mode, "parallel.context": workers}
-                sizes[mode, workers] = max(
-                    team.run(activation_bytes, tensor_growth, keys | {"parallel.expert": workers})
-                )
-                sizes[mode, workers, "copied"] = max(team.run(activation_bytes, tensor_growth, keys))
+                sizes[mode, workers] = max(team.run(activation_bytes, _growth, keys))
     return [
-        {"mode": mode, "workers": workers, ACTIVATIONS: sizes[mode, workers, "copied"] / MIB}
-        | {
-            "against one": sizes[mode, workers, "copied"] / sizes[mode, 1],
-            "with split experts": sizes[mode, workers] / sizes[mode, 1],
-        }
+        {"mode": mode, "workers": workers, ACTIVATIONS: size / MIB, "against one": size / sizes[mode, 1]}
         for mode in modes
         for workers in (1, 2, 4)
+        for size in [sizes[mode, workers]]
     ]
 
 
@@ -80,7 +89,7 @@ def _pipeline_memory(shape: Keys) -> list[Row]:
     with Team(2) as team:
         for count in 4, 8, 16:
             keys = shape | {"parallel.pipeline": 2, "train.micro_batch": 2, "train.global_batch": 2 * count}
-            rows.append({"micro-batches": count, ACTIVATIONS: team.run(activation_bytes, tensor_growth, keys)[0] / MIB})
+            rows.append({"micro-batches": count, ACTIVATIONS: team.run(activation_bytes, _growth, keys)[0] / MIB})
     return rows
 
 
@@ -111,7 +120,7 @@ def _losing_a_worker(data: Path, scratch: Path) -> tuple[float, list[str]]:
         "eval.sequences": 16,
         "train.peak_tflops": 1,
     }
-    train(Config.from_flat(keys | {"run.dir": scratch / "one"}))
+    train(Config.from_flat(keys | {"run.dir": scratch / "one"}), lambda _: None)
     restarts: list[str] = []
 
     def follow(event: Event) -> None:

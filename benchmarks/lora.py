@@ -86,7 +86,10 @@ def _peft_step(keys: Keys) -> Callable[[], Stepped]:
     targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
     targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, **targets)).train()
-    learning, batches = [each for each in model.parameters() if each.requires_grad], batches_of(config, corpus)
+    learning, batches = (
+        [each for each in model.parameters() if each.requires_grad],
+        batches_of(config, corpus, whole=True),
+    )
     optimizer = adamw(learning, config.optim)
 
     def step() -> Stepped:

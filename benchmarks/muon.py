@@ -83,7 +83,7 @@ def run(options: Options) -> Result:
 
 
 def _final_loss(keys: Keys) -> float:
-    return train(Config.from_flat(keys))["val_loss"]
+    return train(Config.from_flat(keys), lambda _: None)["val_loss"]
 
 
 def _times(shape: Keys, options: Options) -> list[Row]:

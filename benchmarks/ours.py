@@ -78,7 +78,8 @@ def balance_(model: Decoder) -> None:
 
     At first attention adds nearly one vector to every token, which sways all routers. A large embedding drowns it.
     """
-    model.embedding.weight.mul_(30)
+    for weight in model.embedding.parameters():  # a later stage has none
+        weight.mul_(30)
 
 
 def our_step(keys: Keys, *, balanced: bool = True) -> Callable[[], Stepped]:

@@ -20,6 +20,7 @@ class Target:
     met: bool = field(init=False)
 
     def __post_init__(self) -> None:
+        self.measured = float(self.measured)  # JSON takes none of numpy's
         self.met = _HOLDS[self.relation](self.measured, self.bound)
 
 
