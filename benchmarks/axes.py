@@ -46,8 +46,9 @@ def run(options: Options) -> Result:
         Target("The 8 workers' losses against one's, in 1e-15", error * 1e15, "at most", 1e7, ""),
     ]
     notes = [
-        f"{describe(shape)}. The context has 8 experts, and 8 sequences 4 times as long. The theory is (n + 1) / n times what"
-        " two workers take that each run half of the blocks on the same n micro-batches, and never communicate.",
+        f"{describe(shape)}. The context has 8 experts, and 8 sequences 4 times as long. The theory is"
+        " (n + 1) / n times what two workers take that each run half of the blocks on the same n micro-batches,"
+        " and never communicate.",
         f"The default model in fp64 took {STEPS} steps on Ray with {ALL_THREE}. One worker was killed after step"
         f" {KILLED_AFTER}, and the run said: {' '.join(restarts)}",
     ]

@@ -32,6 +32,7 @@ MODES = {
     "recompute": {"model.memory": "recompute"},
     "reversible": {"model.memory": "reversible", "model.stream": "coupled"},
     "capacity": {"model.moe.capacity_factor": 1.0},
+    "muon": {"optim.algorithm": "muon"},
     "spare experts": {"parallel.spare_experts": 2, "parallel.loan_price": 0},
 }
 

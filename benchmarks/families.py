@@ -219,7 +219,8 @@ def _markdown(rows: list[Row]) -> str:
     lines = [
         f"With `transformers` {transformers.__version__}, {len(trained)} values of `model_type` train, from"
         f" {len({row['code'] for row in trained})} families of code.\n",
-        "| `model_type` | Kernel | Routing bias | Packs isolated documents | Context | Pipeline | fp32 error | fp64 error |",
+        "| `model_type` | Kernel | Routing bias | Packs isolated documents | Context | Pipeline |"
+        " fp32 error | fp64 error |",
         "|---|---|---|---|---|---|---|---|",
     ]
     for row in trained:

@@ -1,4 +1,4 @@
-"""What `launch plan` predicts for examples/recipes, and for whole steps that others have published. Nothing is timed."""
+"""What `launch plan` predicts for examples/recipes, and for whole steps that others published. Nothing is timed."""
 
 import json
 from pathlib import Path

@@ -120,6 +120,8 @@ def _check_has_adapter(saved: SavedRun) -> None:
         cause = "is no published model"
     elif not saved.keeps_its_base:
         cause = "has trained too, by lora.unfrozen, by data.new_tokens or in a fork's parent"
+    elif config.train.frozen_precision == "bf16" and not source.record.get("in_bf16"):
+        cause = "was rounded by train.frozen_precision=bf16, and the published one is not"
     else:
         return
     raise ConfigError(f"merge=false writes only LoRA's updates, but this run's base {cause}. Leave the key out.")

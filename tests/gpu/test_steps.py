@@ -20,7 +20,7 @@ BASE |= {"train.micro_batch": 2, "train.global_batch": 6}
 @pytest.mark.parametrize(
     "keys",
     [
-        {"data.isolate_documents": True},
+        {"data.isolate_documents": True, "optim.algorithm": "muon"},
         {"data.packing": False, "model.moe.capacity_factor": 0.5, "model.memory": "recompute"},
         {"lora.rank": 4, "model.stream": "coupled", "model.memory": "reversible"},
     ],

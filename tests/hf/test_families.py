@@ -1,8 +1,10 @@
 """The families that differ the most, against their unmodified code. `python -m benchmarks families` takes them all."""
 
 import pytest
+import torch
 
-from benchmarks.families import prove
+from benchmarks.families import THEIR_CODE, lora_round_trip, prove
+from benchmarks.tiny_families import publish
 from raymoe.config import Config
 from raymoe.model.interface import moe_layers
 from raymoe.testing import check_gradients
@@ -31,6 +33,11 @@ FAMILIES = {
 def test_gradients_on_two_workers_the_round_trip_and_generation(family, workers, tmp_path):
     row = prove(family, tmp_path, workers(2))
     assert (row["tuned"], row["bias"], row["packs"]) == FAMILIES[family]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_ocr2"])
+def test_lora_where_an_indexer_reads_its_weights_type_and_where_peft_renames(family, tmp_path):
+    assert lora_round_trip(publish(tmp_path / "source", family, torch.bfloat16), tmp_path, THEIR_CODE) <= 1e-5
 
 
 def failures(config):

@@ -110,6 +110,8 @@ def test_a_row_fits_99_percent_unless_it_is_set_and_a_resume_keeps_its_length_an
     assert needed <= config.model.seq_len < needed + 8 and config.data.isolate_documents
     assert f"1 of 100 conversations are longer than model.seq_len={config.model.seq_len}" in capsys.readouterr().err
     assert f"model.seq_len={config.model.seq_len} fits" in launch(capsys, "plan", *TINY, *keys)[1]
+    wide = "cluster.workers=64", "parallel.context=64", "model.heads=64", "model.head_dim=2", "cluster.device=cpu"
+    assert f"model.seq_len={64 * -(-needed // 64)} fits" in launch(capsys, "plan", *TINY, *keys, *wide)[1]
 
     class Later(datetime.date):
         today = classmethod(lambda cls: cls(2040, 1, 1))

@@ -138,3 +138,8 @@ def test_a_recipe_fits_as_the_docs_say(name, tmp_path):
     prediction = predict(recipe(name, tmp_path), PlanConfig())
     (row,) = (line for line in (RECIPES.parents[1] / "docs/plan.md").read_text().splitlines() if f"| `{name}`" in line)
     assert prediction.fits and row.endswith(f"| {prediction.mfu:.0%} |")
+
+
+def test_no_layout_keeps_spare_experts_that_it_could_not_use():
+    ranked = rank_layouts(large(2, 2, {"parallel.spare_experts": 1}), PlanConfig())
+    assert {(each.config.parallel.expert, each.config.parallel.spare_experts) for each in ranked} == {(1, 0), (2, 1)}

@@ -235,3 +235,16 @@ def test_lora_on_drawn_weights_gets_a_notice(keyed):
 def test_what_cannot_take_effect_is_refused_before_a_worker_starts(source, keys, message, keyed):
     with pytest.raises(ConfigError, match=message), open_run(keyed(source, keys)):
         pass
+
+
+def test_a_run_with_muon_forks_into_lora_which_leaves_nothing_to_adamw(keyed):
+    run(parent := keyed(None, {"optim.algorithm": "muon"}, name="parent"))
+    run(fork := keyed(None, LORA, {"optim.algorithm": "muon", "run.fork_from": parent.run.dir, "train.steps": 8}))
+    assert any(each.any() for name, each in load_model(fork.run.dir).model.state_dict().items() if "lora_b" in name)
+
+
+def test_no_adapter_is_written_for_a_base_that_was_rounded(keyed, tmp_path, capsys):
+    source = publish(tmp_path / "source", "mixtral")
+    run(config := keyed(source, LORA, {"train.frozen_precision": "bf16"}))
+    code, _, told = launch(capsys, "export", f"run.dir={config.run.dir}", f"to={tmp_path / 'out'}", "merge=false")
+    assert code and "was rounded" in told

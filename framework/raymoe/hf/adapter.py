@@ -10,12 +10,15 @@ from raymoe.hf.source import Source
 
 
 def as_peft(
-    pairs: dict[str, tuple[Tensor, Tensor]], lora: LoraConfig, source: Source | None
+    pairs: dict[str, tuple[Tensor, Tensor]], lora: LoraConfig, source: Source | None, stored: dict[str, str]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """`pairs` are the two factors of each matrix, by its name in `transformers`' model, in the model's order."""
+    """`pairs` are the two factors of each matrix, by its name in `transformers`' model, in the model's order.
+
+    PEFT renames an adapter's tensors as if they were a checkpoint's. Where that spoils a name, it is the `stored` one.
+    """
     tensors, stacks = {}, [name for name, (a, _) in pairs.items() if a.dim() == 3]
     for name, (a, b) in pairs.items():
-        module = name.rpartition(".")[0]
+        module = stored.get(name, name).rpartition(".")[0]
         if name in stacks:  # PEFT wraps the module once more for each of its stacks
             module += ".base_layer" * sum(each.startswith(f"{module}.") for each in stacks[stacks.index(name) + 1 :])
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)

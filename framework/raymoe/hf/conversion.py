@@ -48,6 +48,7 @@ class Conversion:
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self._renamings = renamings
         units: dict[str, Unit] = {}
         self._unplaced: dict[str, str] = {}
         for name in sorted(names, key=dot_natural_key):
@@ -64,6 +65,13 @@ class Conversion:
         taken = [*self.state, *(name for unit in self.units for _, name in unit.sources)]
         self._owners = {name.rpartition(".")[0] for name in taken}
         self._stems = {".".join(re.findall(r"(.*?)\.(\d+)\.|$", name)[0]) for name in self.state}
+
+    def renamed_twice(self) -> dict[str, str]:
+        """The name on disk of each tensor whose name in the model the rules would change once more."""
+        plain = {unit.target: unit.sources[0][1] for unit in self.units if unit.converter is None}
+        return {
+            name: stored for name, stored in plain.items() if rename_source_key(name, self._renamings, [])[0] != name
+        }
 
     def is_foreign(self, name: str, predicts_ahead: bool) -> bool:
         """Whether a left-over tensor is of a module that the model lacks, or is one that the family ignores."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from raymoe.config import ConfigError, MoEConfig
 from raymoe.hf import decoder_family
@@ -180,15 +181,29 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _reads_weights(small: Any, inputs: torch.Tensor) -> bool:
     """Whether it gives other results, or none, with the same values in bf16. It spoils the model."""
 
-    def hidden(dtype: torch.dtype) -> torch.Tensor:
+    def outcome(dtype: torch.dtype) -> tuple[torch.Tensor, int]:
         for name in adaptable_matrices(small):
             small.get_parameter(name).data = small.get_parameter(name).bfloat16().to(dtype)
-        return small.predict(inputs).hidden
+        with _CountingRoundings() as counting:
+            return small.predict(inputs).hidden, counting.roundings
 
     try:
-        return not _same(hidden(torch.float64), hidden(torch.bfloat16))
+        (wide, usual), (narrow, roundings) = outcome(torch.float64), outcome(torch.bfloat16)
     except RuntimeError:
         return True
+    return roundings > usual or not _same(wide, narrow)
+
+
+class _CountingRoundings(TorchFunctionMode):
+    """A rounding on the way to a discrete choice, as in a sparse indexer, seldom shows in a small result."""
+
+    roundings = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.type) and isinstance(result, torch.Tensor):
+            self.roundings += result.dtype == torch.bfloat16 != args[0].dtype
+        return result
 
 
 def check_weights(name: str, carries: bool) -> dict[str, Any]:

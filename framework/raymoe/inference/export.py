@@ -55,14 +55,14 @@ class Export:
 
     def adapter(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """LoRA's factors as PEFT names them, and its adapter_config.json."""
-        places, _ = self._places(Conversion(self._whole, self._listing))
+        places, _ = self._places(conversion := Conversion(self._whole, self._listing))
         adapted, pairs = self._tuning.adapted, {}
         factors = self._factors(adapted)
         for name, _ in self._whole.named_parameters():
             if (place := places[name]).parameter in adapted:  # the parts of a fused matrix share its first factor
                 a, b = (factors[each].to(self._chosen or torch.float32) for each in factor_names(place.parameter))
                 pairs[name] = a, place.of(b)
-        return as_peft(pairs, self._saved.config.lora, self._source)
+        return as_peft(pairs, self._saved.config.lora, self._source, conversion.renamed_twice())
 
     def _factors(self, matrices: Iterable[str]) -> dict[str, Tensor]:
         names = [factor for name in matrices for factor in factor_names(name)]

@@ -47,7 +47,9 @@ class GradientSync:
         self._parameters = [parameter for parameter in self._parameters if not hasattr(parameter, "to_local")]
         self._buckets: list[_Bucket] = []
         filling: dict[tuple[ProcessGroup, torch.dtype], _Bucket] = {}
-        for parameter in reversed(self._parameters):  # about the order in which backward finishes them
+        # About the order in which backward finishes them. It may never reach what a stage holds only for the others.
+        shared = {each for name, each in model.named_parameters() if stages_holding(model, name) > 1}
+        for parameter in sorted(self._parameters, key=lambda each: each not in shared)[::-1]:
             group = layout.replica_group if parameter in experts else layout.stage_group
             if group is None:
                 continue

@@ -69,6 +69,15 @@ class Layout:
         for parity in range(min(2, self.pipeline - 1)):  # no worker may be in two groups of one call
             pairs = torch.cat([by_stage[at : at + 2].T for at in range(parity, self.pipeline - 1, 2)])
             self.links[self.stage % 2 == parity] += filter(None, [self._own_of(pairs), self._own_of(pairs)])
+        # NCCL connects at the first transfer, and waits for the peer to do so: better now than amid a schedule.
+        assert self.mesh is not None
+        for side, groups in enumerate(self.links):
+            for way, group in enumerate(groups):
+                probe, peer = torch.zeros(1, device=self.mesh.device_type), 1 - group.rank()
+                if side == way:
+                    dist.recv(probe, group=group, group_src=peer)
+                else:
+                    dist.send(probe, group=group, group_dst=peer)
 
     def _own_of(self, groups: Tensor) -> ProcessGroup | None:
         return dist.new_subgroups_by_enumeration(groups.tolist(), self._timeout)[0]

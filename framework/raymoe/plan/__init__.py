@@ -117,6 +117,7 @@ def _layouts(config: Config, architecture: Architecture, workers: int, batch: in
                     "shard": shard,
                     "stage_layers": given,
                 }
+                axes |= {} if expert > 1 else {"spare_experts": 0, "loan_price": None}
                 try:
                     layout = replace(config, cluster=cluster, parallel=replace(config.parallel, **axes), train=train)  # type: ignore[arg-type]
                     check_axes(layout, source)

@@ -207,9 +207,10 @@ class Checkpoints:
             shared, now = self._store.manifest(step)["frozen"], self._trainer.config.train.frozen_precision
             if frozen and (set(frozen[0]), shared["precision"]) == (self._constant, now):  # a fork's may differ
                 self._frozen = shared
-            held = {name.partition(".")[2] for name in tensors if not name.startswith("model.")}
-            staged = self._trainer.config.parallel.pipeline > 1  # then the others' state is none of this worker's
-            own = [name for name in stored if not staged or name.partition(".")[2] in held]
+            # Another stage's state is none of this worker's, nor is that of what a fork freezes.
+            is_fork = bool(self._trainer.config.run.fork_from)
+            held = {name.partition(".")[2] for name in tensors if not (is_fork and name.startswith("model."))}
+            own = [name for name in stored if {(tail := name.partition(".")[2]), tail.rpartition(".")[0]} & held]
             if lost := {name.partition(".")[0] for name in own} - {name.partition(".")[0] for name in tensors}:
                 raise ValueError(f"the optimizer does not make its `{min(lost)}` at its first step")
 

@@ -30,8 +30,10 @@ def for_conversations(config: Config, corpus: Corpus, source: Source | None, sto
         keys["model.seq_len"] = stored.model.seq_len
     elif isinstance(config.model.seq_len, Unset) and chats:
         (length,) = percentiles(chats, corpus.root, [FITS])
-        fitted = MULTIPLE * max(math.ceil((length - 1) / MULTIPLE), 1)
-        keys["model.seq_len"] = min(fitted, context_length(config, source) or fitted)
+        step = math.lcm(MULTIPLE, config.parallel.context)
+        fitted = step * max(math.ceil((length - 1) / step), 1)
+        most = context_length(config, source) or fitted
+        keys["model.seq_len"] = min(fitted, most - most % config.parallel.context)
     return config.with_keys(keys)
 
 
