@@ -86,6 +86,7 @@ def among_mirrors(workers: int) -> Iterator[None]:
 def on_a_gpu(config: Config, corpus: Corpus, **options: Any) -> Trainer:
     trainer = Trainer(config, corpus, CPU, **options)
     trainer.device = CUDA
+    trainer.meter.start_clock(CUDA)
     return trainer
 
 

@@ -15,6 +15,7 @@ from raymoe.config import Config
 from raymoe.data import Corpus, prepare_corpus
 from raymoe.model.decoder import Decoder
 from raymoe.moe.layer import MoE
+from raymoe.parallel.meter import WAITS
 from raymoe.train.standalone import launched_workers
 from raymoe.train.trainer import Trainer
 
@@ -90,10 +91,13 @@ def our_step(keys: Keys, *, balanced: bool = True) -> Callable[[], Stepped]:
 
 
 def stepping(trainer: Trainer) -> Callable[[], Stepped]:
+    trainer.meter.start_clock(trainer.device)
+
     def step() -> Stepped:
         result = trainer.step()
         loss = sum(float(losses[0]) for losses in result.losses) / result.tokens
-        return Stepped(loss, result.grad_norm, *trainer.meter.take())
+        seconds = trainer.meter.take_seconds()
+        return Stepped(loss, result.grad_norm, *trainer.meter.take(), sum(seconds[part] for part in WAITS))
 
     return step
 

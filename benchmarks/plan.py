@@ -144,7 +144,7 @@ def measure(config: Config, corpus: Corpus) -> dict[str, float]:
     balance(trainer)
     with Watcher(list(trainer.tensors().values())) as watcher:
         trainer.step()
-    tokens, all_reduce, _, _ = trainer.meter.take()
+    tokens, all_reduce, _ = trainer.meter.take()
     table = torch.zeros(trainer.layout.workers, 5, dtype=torch.float64)
     own = [watcher.peak, tokens, all_reduce, watcher.sent["gather"], watcher.sent["reduce_scatter"]]
     table[trainer.layout.rank] = table.new_tensor(own)

@@ -39,7 +39,7 @@ LION = {"optim.custom": {"_target_": "examples.own_optimizer.Lion"}, "optim.lr":
 EARLY = {"train.callbacks": [{"_target_": "examples.early_stopping.EarlyStopping", "patience": 2, "min_gain": 9}]}
 SPLIT = {"cluster.workers": 2, "parallel.expert": 2}
 SHARDED = {"cluster.workers": 2, "parallel.shard": True}
-SPEED = ("tokens_per_s", "step_s", "mfu", "traffic", "worker")
+SPEED = ("tokens_per_s", "step_s", "pause_s", "mfu", "traffic", "worker")
 
 
 def torch_optim(name, **arguments):

@@ -188,7 +188,7 @@ class Dispatcher:
         ours = torch.cat([ours, ours.new_full((workers, 1), stamp)], dim=1)
         both = torch.stack([ours, ours])
         self.meter.token_bytes += (workers - 1) * ours[0].nbytes
-        with self.meter.waiting(ours.device):
+        with self.meter.timing("all_to_all"):
             dist.all_to_all_single(both[1], ours, group=self.group)
         sent, received = both.cpu().numpy()
         for worker in np.flatnonzero(received[:, -1] != stamp):

@@ -100,7 +100,7 @@ class RoutedExperts(ExpertShard):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy is in the same process groups."""
-        memo |= {id(group): group for group in (self.group, self.collective_group)} | {id(self.meter): Meter()}
+        memo |= {id(group): group for group in (self.group, self.collective_group)}
         memo[id(self)] = copied = type(self).__new__(type(self))
         vars(copied).update(copy.deepcopy(vars(self), memo))
         if self.group is not None:

@@ -87,7 +87,7 @@ class _Transfer:
             self.meter.token_bytes += leaving * math.prod(rows.shape[1:]) * rows.element_size()
 
     def receive(self) -> tuple[Tensor, ...]:
-        with self.meter.waiting(self.arriving[0].device):
+        with self.meter.timing("all_to_all"):
             for work in self.pending:
                 work.wait()
         arrived = tuple(self.arriving)

@@ -94,7 +94,7 @@ class GradientSync:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         started += [self._start(bucket) for bucket in buckets[len(started) :]]
-        with self.meter.waiting(loss.device):
+        with self.meter.timing("gradient_sync"):
             for work in started:
                 work.wait()
             if self._meshes:
@@ -139,7 +139,7 @@ def _agree(model: nn.Module, experts: set[Tensor], layout: Layout) -> None:
 
 
 @torch.no_grad()
-def clip_grad_norm(model: nn.Module, max_norm: float | None, layout: Layout) -> float:
+def clip_grad_norm(model: nn.Module, max_norm: float | None, layout: Layout, *, meter: Meter | None = None) -> float:
     """Scales synced gradients down to `max_norm`, and returns their norm before that, equal on every worker.
 
     A norm that is not finite leaves the gradients alone: skip the update. `max_norm=None` only measures.
@@ -158,7 +158,10 @@ def clip_grad_norm(model: nn.Module, max_norm: float | None, layout: Layout) -> 
     squares = torch.zeros((), dtype=torch.float64, device=next(model.parameters()).device)
     for copies in sorted({copies for _, copies in parts}):
         squares += torch.stack([_norm(part) for part, each in parts if each == copies]).square().sum() / copies
-    norm = math.sqrt(layout.sum(squares).item())
+    # Here the later stages of a pipeline wait for the first to end its backward.
+    with (meter or Meter()).timing("pipeline" if layout.pipeline > 1 else "gradient_sync"):
+        layout.sum(squares)
+    norm = math.sqrt(squares.item())
     if max_norm is not None and max_norm < norm < math.inf:
         for grad, _ in held:
             local_part(grad).mul_(max_norm / norm)

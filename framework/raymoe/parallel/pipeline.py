@@ -34,19 +34,20 @@ class _Link:
 
     def send(self, tensor: Tensor, meter: Meter, most_pending: int) -> None:
         """Waits only for the oldest, which the schedule has had the peer take."""
-        self.wait(most_pending - 1)
+        self.wait(meter, most_pending - 1)
         tensor = tensor.contiguous()
         self._sending.append((dist.isend(tensor, group=self._group, group_dst=self._peer), tensor))
         meter.token_bytes += tensor.nbytes
 
     def receive(self, into: Tensor, meter: Meter) -> Tensor:
-        with meter.waiting(into.device):
+        with meter.timing("pipeline"):
             dist.recv(into, group=self._group, group_src=self._peer)
         return into
 
-    def wait(self, left: int = 0) -> None:
+    def wait(self, meter: Meter, left: int = 0) -> None:
         while len(self._sending) > left:
-            self._sending.pop(0)[0].wait()
+            with meter.timing("pipeline"):
+                self._sending.pop(0)[0].wait()
 
 
 class Stage:
@@ -71,14 +72,14 @@ class Stage:
 
     def flush(self) -> None:
         for link in (*self._before, *self._after):
-            link.wait()
+            link.wait(self.meter)
 
     @torch.no_grad()
     def sum_shared_gradients(self, model: nn.Module) -> None:
         """After each stage has summed its own. FSDP cuts a parameter alike in all stages."""
         for name, group in self.shared.items():
             if (grad := model.get_parameter(name).grad) is not None:
-                with self.meter.waiting(grad.device):
+                with self.meter.timing("pipeline"):
                     dist.all_reduce(local_part(grad), group=group)
                 self.meter.gradient_bytes += 2 * local_part(grad).nbytes * (group.size() - 1) // group.size()
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -102,14 +101,14 @@ def _steps(
     speed = _start(run, trainer, report)
     while not final:
         step += 1
-        trainer.meter.take()  # drops what validation sent
-        start = time.perf_counter()
+        speed.begin_step()
         with _traced(run.lock, step, layout.rank) if step == config.train.profile_step else nullcontext():
             result = trainer.step()
-        stopping, unsaved = layout.sum_on_host([stop(), checkpoints.failed])
+        with trainer.meter.timing("barrier"):
+            stopping, unsaved = layout.sum_on_host([stop(), checkpoints.failed])
         if unsaved:
             checkpoints.wait()  # raises, on all workers at the same step
-        speed.add(result.tokens, time.perf_counter() - start)
+        speed.end_step(result.tokens)
         checkpoints.judge(result.grad_norm, functools.partial(mean_losses, result, layout))
         _warn(checkpoints, report)
         if skipped := progress.skipped_in_a_row:
@@ -118,10 +117,11 @@ def _steps(
         metrics = step_metrics(result, config, layout) if callbacks.want("on_step") else {}
         callbacks.notify("on_step", metrics)
         validating = step == config.train.steps or callbacks.state.stopping or step % config.eval.every == 0
-        val_loss = trainer.validate() if validating else None
-        of_sets = {
-            f"val_loss/{name}": trainer.validate(rows) for name, rows in trainer.set_samplers.items() if validating
-        }
+        val_loss, of_sets = None, {}
+        if validating:
+            with trainer.meter.timing("validation"):
+                val_loss = trainer.validate()
+                of_sets = {f"val_loss/{name}": trainer.validate(rows) for name, rows in trainer.set_samplers.items()}
         if validating or step % config.train.log_every == 0:
             metrics = (metrics or step_metrics(result, config, layout)) | speed.take()
             if val_loss is not None:
@@ -138,6 +138,7 @@ def _steps(
             raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
         final = last or stopping > 0
         if final or skipped < 2:  # a streak would push healthy checkpoints out, with the same weights each time
+            trainer.meter.switch("saving")
             callbacks.keep_states()
             folder = checkpoints.save(val_loss, scheduled=final or step % config.checkpoint.every == 0, final=final)
             if folder and callbacks.want("on_save"):

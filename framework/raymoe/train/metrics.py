@@ -14,11 +14,15 @@ from raymoe.config import Config, ConfigError
 from raymoe.model.interface import moe_layers
 from raymoe.moe.layer import MoELayer, MoEStats
 from raymoe.parallel.mesh import Layout
-from raymoe.parallel.meter import Meter
+from raymoe.parallel.meter import PAUSES, WAITS, WORK, Meter
 from raymoe.parallel.pipeline import stages_holding
 from raymoe.train.loss import Sums
 
-_OURS = r"step|loss|aux_loss|val_loss|objective|grad_norm|lr|tokens_per_s|step_s|mfu|(layer\d+|worker\d+|traffic)/.*"
+_OURS = (
+    r"step|loss|aux_loss|val_loss|objective|grad_norm|lr|tokens_per_s|step_s|mfu"
+    r"|(layer\d+|worker\d+|traffic|step_s|pause_s)/.*"
+)
+TIMES = {part: f"step_s/{part}" for part in (*WORK, *WAITS)} | {part: f"pause_s/{part}" for part in PAUSES}
 MOST_NAMED_EXPERTS = 2048  # in all layers. Beyond this, a key for each would take most of a record
 
 
@@ -138,30 +142,42 @@ def count_parameters(model: nn.Module, layout: Layout | None = None) -> tuple[in
 
 
 class Speed:
-    """Time, traffic and waiting of the training steps since the last record. Validation and saving are left out."""
+    """Time, traffic and waiting since the last record. What lies between the steps is counted apart."""
 
     def __init__(self, meter: Meter, layout: Layout, device: torch.device, flops_per_token: int, peak: float) -> None:
         self._meter, self._layout, self._device = meter, layout, device
         self._peak_tokens_per_s = peak * layout.workers / max(flops_per_token, 1)
-        self._totals = [0.0] * 4
-        self._steps, self._tokens, self._seconds = 0, 0, 0.0
+        self._steps, self._tokens, self._totals = 0, 0, [0.0] * 3
+        meter.start_clock(device)
 
-    def add(self, tokens: int, seconds: float) -> None:
-        self._steps, self._tokens, self._seconds = self._steps + 1, self._tokens + tokens, self._seconds + seconds
+    def begin_step(self) -> None:
+        self._meter.take()  # drops what validation sent
+        self._meter.switch("other")
+
+    def end_step(self, tokens: int) -> None:
+        self._steps, self._tokens = self._steps + 1, self._tokens + tokens
         self._totals = [total + more for total, more in zip(self._totals, self._meter.take(), strict=True)]
+        self._meter.switch("logging")
 
     def take(self) -> dict[str, float]:
         """Means for one step. Every worker calls this."""
-        table = torch.zeros(self._layout.workers, 4, dtype=torch.float64, device=self._device)
-        for cell, total in zip(table[self._layout.rank], self._totals, strict=True):
-            cell.add_(total).div_(self._steps)
-        token_bytes, gradient_bytes, routes, waits = self._layout.sum(table).T.tolist()
-        rate = self._tokens / self._seconds
-        metrics = {"tokens_per_s": rate, "step_s": self._seconds / self._steps, "mfu": rate / self._peak_tokens_per_s}
-        if self._layout.workers > 1:
+        workers, own, parts = self._layout.workers, self._meter.take_seconds(), (*WORK, *WAITS, *PAUSES)
+        if workers == 1:  # which passes the places where others would wait
+            own["other"] += sum(own.pop(part, 0.0) for part in WAITS)
+        table = torch.zeros(workers, 3 + len(parts), dtype=torch.float64, device=self._device)
+        for cell, total in zip(table[self._layout.rank], [*self._totals, *(own[part] for part in parts)], strict=True):
+            cell.add_(total)
+        token_bytes, gradient_bytes, routes, *columns = (self._layout.sum(table).T / self._steps).tolist()
+        seconds = dict(zip(parts, columns, strict=True))
+        means = {part: sum(column) / workers for part, column in seconds.items()}
+        step_s = sum(means[part] for part in (*WORK, *WAITS))
+        rate = self._tokens / self._steps / step_s
+        metrics = {"tokens_per_s": rate, "step_s": step_s, "mfu": rate / self._peak_tokens_per_s}
+        metrics |= {name: means[part] for part, name in TIMES.items() if workers > 1 or part not in WAITS}
+        if workers > 1:
             metrics |= {"traffic/token_bytes": sum(token_bytes), "traffic/gradient_bytes": sum(gradient_bytes)}
-            for rank, (computed, waited) in enumerate(zip(routes, waits, strict=True)):
-                metrics |= {f"worker{rank}/token_share": computed / max(sum(routes), 1), f"worker{rank}/wait_s": waited}
-        self._totals = [0.0] * 4
-        self._steps, self._tokens, self._seconds = 0, 0, 0.0
+            for rank, computed in enumerate(routes):
+                metrics[f"worker{rank}/token_share"] = computed / (sum(routes) or 1)
+                metrics[f"worker{rank}/wait_s"] = sum(seconds[part][rank] for part in WAITS)
+        self._steps, self._tokens, self._totals = 0, 0, [0.0] * 3
         return metrics

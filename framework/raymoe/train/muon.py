@@ -135,7 +135,7 @@ class Muon:
         if group is not None:
             self._meter.gradient_bytes += shares[rank].nbytes * (workers - 1)
             sent = [(owner, share) for owner, share in enumerate(shares) if len(share)]
-            with self._meter.waiting(stack.device):
+            with self._meter.timing("gradient_sync"):
                 for work in [dist.broadcast(each, group=group, group_src=at, async_op=True) for at, each in sent]:
                     work.wait()
         for view, result in zip(views, stack.split([len(each) for each in views]), strict=True):

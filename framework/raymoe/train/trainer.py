@@ -75,10 +75,12 @@ class Trainer:
         config, progress = self.config, self.progress
         progress.step += 1
         progress.position += config.train.global_batch
+        with self.meter.timing("data"):
+            batches = self.micro_batches(progress.step)
         with checking_later() as check_reruns:
-            result = self.gradients(self.micro_batches(progress.step), progress.step)
-        with record_function("raymoe.update"):
-            result.grad_norm = clip_grad_norm(self.model, config.optim.clip, self.layout)
+            result = self.gradients(batches, progress.step)
+        with record_function("raymoe.update"), self.meter.timing("update"):
+            result.grad_norm = clip_grad_norm(self.model, config.optim.clip, self.layout, meter=self.meter)
             check_reruns()
             result.lr = learning_rate(config.optim, progress.step, config.train.steps)
             if math.isfinite(result.grad_norm):  # the norm is global, so all workers decide alike
@@ -98,8 +100,9 @@ class Trainer:
 
     def gradients(self, batches: list[Batch], step: int) -> StepResult:
         """Adds the gradient of the global batch's mean loss to each parameter's `.grad`, summed over the workers."""
-        micro_batches = [MicroBatch.of(batch, self.device, self.layout) for batch in batches]
-        result = self.count(micro_batches)
+        with self.meter.timing("data"):
+            micro_batches = [MicroBatch.of(batch, self.device, self.layout) for batch in batches]
+            result = self.count(micro_batches)
         unused: set[Tensor] = getattr(self.model, "unused_parameters", lambda step: set())(step)
         result.layers = {
             layer: at for layer, at in self._layers.items() if unused.isdisjoint(layer.experts.parameters())
@@ -110,11 +113,11 @@ class Trainer:
             awaiting: dict[int, Sums] = {}
             for is_forward, at in one_forward_one_backward(len(batches), self.layout.pipeline - 1 - self.layout.stage):
                 if is_forward:
-                    with record_function("raymoe.forward"):
+                    with record_function("raymoe.forward"), self.meter.timing("forward"):
                         awaiting[at] = self.forward(micro_batches[at], step)
                     continue
                 sums, casts.accumulating = awaiting.pop(at), at < len(batches) - 1
-                with record_function("raymoe.backward"):
+                with record_function("raymoe.backward"), self.meter.timing("backward"):
                     self.sync.backward(torch.add(*result.means(sums)), last=not casts.accumulating, unused=unused)
                 result.add(sums)
         return result
@@ -125,7 +128,7 @@ class Trainer:
             [each.inputs.numel(), each.tokens, each.scored_tokens, float(self.loss.count(each))] for each in batches
         ]
         own = [sum(column) * self.layout.is_last_stage for column in zip(*counts, strict=True)]
-        with self.meter.waiting(torch.device("cpu")):
+        with self.meter.timing("barrier"):
             *whole, count = self.layout.sum_on_host(own)
         positions, tokens, scored = map(int, whole)
         return StepResult(positions, tokens, scored, count)
@@ -142,7 +145,7 @@ class Trainer:
             for layer, stats in result.stats:
                 if layer in by_layer:
                     by_layer[layer] += stats.load
-            with self.meter.waiting(self.device):
+            with self.meter.timing("barrier"):
                 self.layout.sum_in_stage(loads)
             for layer, load in by_layer.items():
                 layer.rebalance(load)

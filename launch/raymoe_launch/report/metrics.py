@@ -14,7 +14,7 @@ from raymoe.config import Config
 from raymoe.run.history import History, parse
 
 CURVES = ("loss", "val_loss", "aux_loss", "grad_norm", "lr", "tokens_per_s")
-NO_CURVE = re.compile(r"step|step_s|mfu|(layer\d+|worker\d+|traffic)/.*")
+NO_CURVE = re.compile(r"step|step_s|mfu|(layer\d+|worker\d+|traffic|step_s|pause_s)/.*")
 LOAD = re.compile(r"layer(\d+)/load(?:/expert(\d+))?")
 SAMPLES = 512  # at most this many records have their layers read
 STARVED = 0.1  # of an even share. A dead expert gets nothing at all
