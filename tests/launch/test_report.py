@@ -1,4 +1,5 @@
 import base64
+import html
 import json
 import random
 import re
@@ -21,13 +22,14 @@ from raymoe.storage import StoragePath
 from raymoe.train.loss import validation_batches
 from raymoe_launch.report.charts import COLUMNS, SHADES, Line, chart, ticks
 from raymoe_launch.report.metrics import CURVES, SAMPLES, Curve, read_metrics
-from raymoe_launch.report.pages import run_page
+from raymoe_launch.report.run import run_page
 from raymoe_launch.sweep_folder import SweepFolder
 from tests.inference.trained import launch, train_run, write_tokenizer
 from tests.run.test_history import counted_reads
 from tests.runs import outcome
 
 HOSTILE = "\"'><script>alert(1)</script><u>&amp;"
+TIME, BALANCE = "Where a step's time goes", "Workers' balance"
 BRANCHING = {"model.moe.capacity_factor": 0.5, "model.depth.skip": 0.4, "model.layer_drop": 0.3, "data.packing": False}
 
 
@@ -60,6 +62,32 @@ class Page(HTMLParser):
     @property
     def figures(self):
         return dict(zip(self.texts("dt"), self.texts("dd"), strict=True))
+
+    def section(self, title):
+        return Page(re.search(f"<section><h2>{html.escape(title)}</h2>.*?</section>", self.source)[0])
+
+    @property
+    def rows(self):
+        cells, width = self.texts("td"), len(self.texts("th"))
+        return [cells[at : at + width] for at in range(0, len(cells), width)]
+
+    def drawn(self, tag, chart=0):
+        """The (step, value) points of each line or band in a chart, last first, as its axes' labels tell them."""
+        figure = Page(re.findall("<figure>.*?</figure>", self.source)[chart])
+        (x, steps), (y, values) = (
+            np.array(
+                [
+                    (10 * float(re.search(r"[\d.]+", attributes["style"])[0]), float(texts[0].rstrip("%")))
+                    for _, attributes, texts in figure.elements
+                    if attributes.get("class") == axis
+                ]
+            ).T
+            for axis in "xy"
+        )
+        marks = (each for name, each, _ in figure.elements if name == tag and "class" not in each)
+        pairs = (re.findall(r"(\d+) (\d+)", each.get("d") or each["points"]) for each in marks)
+        slopes, offsets = np.transpose([np.polyfit(x, steps, 1), np.polyfit(y, values, 1)])
+        return [np.array(each, float) * slopes + offsets for each in pairs]
 
     def pictures(self):
         for attributes in (attributes for tag, attributes, _ in self.elements if tag == "img"):
@@ -102,6 +130,9 @@ def test_a_runs_page_has_every_part(run, capsys):
     assert {"Loss", "Requests dropped", "Dead experts", "Tokens that skip the MoE"} <= set(page.texts("figcaption"))
     assert [picture.shape for picture in page.pictures()] == [(4, COLUMNS)] * 2
     assert page.texts("kbd") and set(page.texts("kbd")) <= set("thekingrdsoasailp␣↵")
+    parts = [row[0] for row in page.section(TIME).rows]
+    assert parts == ["Data", "Forward", "Backward", "Update", "Other", "Validation", "Saving", *parts[-2:]]
+    assert BALANCE not in page.texts("h2") and not any("_s" in caption for caption in page.texts("figcaption"))
 
 
 def test_the_metrics_have_the_curves_of_whole_records_and_skip_a_cut_line(run):
@@ -171,6 +202,11 @@ def test_a_users_model_has_the_layers_and_experts_of_its_metrics_and_extra_metri
     assert [len(picture) for picture in page.pictures()] == [3, 5]
     assert {"Layer 3", "Layer 10", "kl", "layer_norm", HOSTILE} <= set(page.texts("figcaption"))
     assert page.texts("p")[0].startswith("absent.Model · ") and "Parameters" not in page.figures
+
+
+def test_a_validation_loss_of_an_earlier_step_says_so(run, capsys):
+    write_metrics(run, [{"step": 4, "val_loss": 3}, {"step": 5, "loss": 2}])
+    assert report(capsys, run, "tokens=0").figures["Validation loss at 4"] == "3.0000"
 
 
 def test_a_forks_page_shows_no_step_before_its_own(run, capsys):
@@ -262,6 +298,115 @@ def test_a_long_run_of_a_large_model_is_hardly_read_and_gives_a_small_page(finis
     assert len(list(page.pictures())) == 16 and len(page.source) < 300_000
 
 
+def speed_keys(step, step_s, routes=(), waits=(), **parts):
+    record = {"step": step, "step_s": step_s, "tokens_per_s": 1 / step_s}
+    for rank, (share, wait) in enumerate(zip(routes, waits, strict=True)):
+        record |= {f"worker{rank}/token_share": share, f"worker{rank}/wait_s": wait}
+    return record | {f"{'pause' if name == 'validation' else 'step'}_s/{name}": each for name, each in parts.items()}
+
+
+def test_times_and_shares_are_means_over_the_steps_on_the_newest_layout_after_its_first_record(run, capsys):
+    records = [
+        speed_keys(10, 70, [0.25] * 4, [9] * 4, forward=61, all_to_all=9, validation=0),
+        speed_keys(20, 50, [0.9, 0.1], [7, 7], forward=43, all_to_all=7, validation=0),
+        speed_keys(50, 0.4, [0.7, 0.3], [0, 0.2], forward=0.3, all_to_all=0.1, pipeline=0, validation=0),
+        speed_keys(60, 0.8, [0.5, 0.5], [0.2, 0.4], forward=0.5, all_to_all=0.3, pipeline=0, validation=2),
+    ]
+    write_metrics(run, records)
+    page = report(capsys, run, "tokens=0")
+    assert [row[:3] for row in page.section(TIME).rows] == [
+        ["Forward", "350 ms", "35.0%"],  # (30 * 0.3 + 10 * 0.5) / 40
+        ["Waiting for all-to-all", "150 ms", "15.0%"],
+        ["Validation", "500 ms", "50.0%"],
+        ["In all", "1 s", ""],
+    ]
+    assert page.section(TIME).texts("p")[0].startswith("Means over steps 21 to 60 and 2 workers.")
+    balance = page.section(BALANCE)
+    assert balance.rows == [["0", "65.0%", "50 ms", "10.0%", ""], ["1", "35.0%", "250 ms", "50.0%", ""]]
+    np.testing.assert_allclose(balance.drawn("path", 1)[0], [(20, 14), (50, 50), (60, 50)], atol=0.1)
+
+
+def test_an_older_releases_run_has_its_workers_and_gains_the_parts_once_it_is_resumed(run, capsys):
+    old = [speed_keys(step, 1, [0.5, 0.5], [0.1, 0.3]) for step in (1, 2, 3)]
+    write_metrics(run, old)
+    page = report(capsys, run, "tokens=0")
+    assert "did not log" in page.source and [row[3] for row in page.section(BALANCE).rows] == ["10.0%", "30.0%"]
+    write_metrics(run, [*old, speed_keys(4, 2, [0.5, 0.5], [0, 0], forward=2)])
+    time = report(capsys, run, "tokens=0").section(TIME)
+    assert time.rows[0][:3] == ["Forward", "2 s", "100.0%"] and "steps 4 to 4" in time.source
+
+
+def test_of_many_workers_those_are_listed_that_wait_least_and_most_with_their_stages(run, capsys):
+    record = json.loads((run / "run.json").read_text())
+    record["config"] |= {"parallel.pipeline": 2, "cluster.workers": 2}
+    (run / "run.json").write_text(json.dumps(record))
+    waits = np.roll(np.arange(64) / 100, 36).tolist()
+    write_metrics(run, [speed_keys(1, 1, [0] * 64, waits)])  # a dense model computes no routes
+    balance = report(capsys, run, "tokens=0").section(BALANCE)
+    assert [row[:3] for row in balance.rows[7:9]] == [["35", "1", "630 ms"], ["36", "1", "0 s"]]
+    assert [int(row[0]) for row in balance.rows] == list(range(28, 44)) and "Routes" not in balance.source
+    assert [row[1] for row in balance.rows] == ["0"] * 4 + ["1"] * 12
+    assert [line[0, 1] for line in balance.drawn("path")] == pytest.approx([0, 31.5, 63], abs=0.1)
+
+
+def write_sweep(folder, finished, trials):
+    """Each trial is its overrides, its status, and its validation loss at every tenth step."""
+    sweep, record = SweepFolder(RunLock(StoragePath(folder)), {}), json.loads((finished / "run.json").read_text())
+    for overrides, status, losses, *length in trials:
+        trial = sweep.claim({key: str(value) for key, value in overrides.items()}, None)
+        trial.status, trial.error = status, "Traceback\n  at length\nIt diverged." if status == "failed" else None
+        if losses:
+            (folder / trial.folder).mkdir()
+            record["config"]["train.steps"] = length[0] if length else 30
+            (folder / trial.folder / "run.json").write_text(json.dumps(record))
+            records = [{"step": 10 * at, "val_loss": loss} for at, loss in enumerate(losses, 1)]
+            write_metrics(folder / trial.folder, records)
+            trial.step, trial.val_loss = (0, None) if status == "running" else (10 * len(losses), losses[-1])
+    sweep.save()
+
+
+def test_settings_are_ranked_and_drawn_by_the_mean_of_their_finished_seeds(finished, tmp_path, capsys):
+    trials = [
+        ({"optim.lr": 0.1, "seed": 0}, "finished", [5, 4, 1]),  # the best trial, but not of the best setting
+        ({"optim.lr": 0.1, "seed": 1}, "finished", [5, 5, 5]),
+        ({"optim.lr": 0.2, "seed": 0}, "finished", [4, 3, 2]),
+        ({"optim.lr": 0.2, "seed": 1}, "finished", [5, 3, 2]),
+        ({"optim.lr": 0.2, "seed": 2}, "finished", [3, 3.5]),  # which a callback stopped
+        ({"optim.lr": 0.2, "seed": 3}, "failed", [0.5, None]),
+        ({"optim.lr": 0.2, "seed": 4}, "stopped", [0.5]),
+        ({"optim.lr": 0.2, "seed": 5}, "finished", [5, 5, 5, 4], 40),  # of another command
+        ({"optim.lr": 0.3, "seed": 0}, "running", [2, 1]),
+        ({"optim.lr": 0.3, "seed": 1}, "running", []),
+        ({"optim.lr": HOSTILE, "seed": 0}, "failed", []),
+    ]
+    write_sweep(tmp_path, finished, trials)
+    page = report(capsys, tmp_path, "tokens=0")
+    assert page.section("Over the seeds").rows == [
+        ["1", "2.5000", "0.8660", "0.2", "30", "3 finished, 1 stopped, 1 failed", "2.0000", "3.5000"],
+        ["2", "3.0000", "2.8284", "0.1", "-", "2 finished", "1.0000", "5.0000"],
+        ["3", "4.0000", "-", "0.2", "40", "1 finished", "4.0000", "4.0000"],
+        ["-", "-", "-", "0.3", "-", "2 running", "-", "-"],
+        ["-", "-", "-", HOSTILE, "-", "1 failed", "-", "-"],
+    ]
+    curves = page.section("Curves")
+    names = ["1. optim.lr=0.2 train.steps=30", "2. optim.lr=0.1", "3. optim.lr=0.2 train.steps=40"]
+    assert curves.texts("span")[:4] == [*names, "optim.lr=0.3 (running)"]
+    np.testing.assert_allclose(curves.drawn("path")[-1], [(10, 4), (20, 9.5 / 3)], atol=0.04)
+    np.testing.assert_allclose(curves.drawn("polygon")[-1], [(10, 3), (20, 3), (20, 3.5), (10, 5)], atol=0.04)
+    assert page.texts("h1")[1] == "Best seed of the best setting: optim.lr=0.2 seed=0 train.steps=30"
+    rows = {tuple(row[2:4]): row[4:6] for row in page.section("Trials").rows}
+    assert rows["0.3", "0"] == ["20", "running"] and rows["0.2", "3"] == ["20", "failedTraceback ... It diverged."]
+
+
+def test_of_a_search_every_trial_is_listed_and_the_best_are_drawn_under_short_names(finished, tmp_path, capsys):
+    rates = (10 ** np.random.default_rng(0).uniform(-6, -2, 40)).tolist()
+    write_sweep(tmp_path, finished, [({"optim.lr": rate}, "finished", [3, 1 + rate]) for rate in rates])
+    page = report(capsys, tmp_path, "tokens=0")
+    assert [float(row[2]) for row in page.section("Trials").rows] == sorted(rates)
+    names = [f"{rank}. optim.lr={rate:.3g}" for rank, rate in enumerate(sorted(rates)[:8], 1)]
+    assert page.section("Curves").texts("span")[:8] == names and len(page.drawn("path")) == 8
+
+
 def test_a_sweeps_page_ranks_its_trials_and_overlays_their_curves(text, tmp_path, capsys):
     sweep, losses = SweepFolder(RunLock(StoragePath(tmp_path)), {}), {}
     for rate in (0.0001, 0.02):
@@ -272,10 +417,10 @@ def test_a_sweeps_page_ranks_its_trials_and_overlays_their_curves(text, tmp_path
     failed.status, failed.error = "failed", HOSTILE
     sweep.save()
     page = report(capsys, tmp_path)
-    assert [page.texts("td")[row * 6 :][:5] for row in range(3)] == [
+    assert [row[:5] for row in page.section("Trials").rows] == [
         ["1", f"{losses[0.02]:.4f}", "0.02", "4", "finished"],
         ["2", f"{losses[0.0001]:.4f}", "0.0001", "4", "finished"],
-        ["3", "none", HOSTILE, "0", "failed" + HOSTILE],
+        ["-", "-", HOSTILE, "0", "failed" + HOSTILE],
     ]
-    assert page.texts("svg")[:3] == ["rank 2rank 1"] * 3
-    assert page.texts("h1")[1] == "Rank 1: optim.lr=0.02" and page.texts("kbd")
+    assert page.texts("svg")[:3] == ["2. optim.lr=0.00011. optim.lr=0.02"] * 3 and "Over the seeds" not in page.source
+    assert page.texts("h1")[1] == "Best trial: optim.lr=0.02" and page.texts("kbd")

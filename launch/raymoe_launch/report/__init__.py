@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import ClassVar
 
-from raymoe.config import ConfigError, RaymoeError
+from raymoe.config import RaymoeError
 from raymoe.config.keys import key
 from raymoe.run.history import History
 from raymoe.run.saved import SavedRun, read_run
@@ -13,8 +13,9 @@ from raymoe.storage import StoragePath
 from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import RunOptions, note
 from raymoe_launch.report.charts import Markup, section, tag
-from raymoe_launch.report.metrics import Metrics, read_metrics
-from raymoe_launch.report.pages import CURVES_OF, TITLE, preferences, run_page, sweep_page
+from raymoe_launch.report.metrics import read_metrics
+from raymoe_launch.report.run import TITLE, preferences, run_page
+from raymoe_launch.report.sweep import SweepPage
 from raymoe_launch.sweep_folder import Trial, read_trials
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -58,22 +59,12 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _sweep(folder: StoragePath, trials: list[Trial], options: ReportOptions) -> list[Markup]:
-    """The table and the curves, and then the best trial's own page."""
-    read: list[tuple[int, Metrics]] = []
-    best: list[Markup] = []
-    starts = []
-    for rank, trial in enumerate(trials, 1):
-        if len(read) == CURVES_OF:
-            break
-        try:
-            saved = read_run(str(folder / trial.folder))
-        except ConfigError:  # it has not started, or failed to
-            continue
-        if (metrics := read_metrics(History(saved.dir))).step:
-            read.append((rank, Metrics(metrics.curves, [])))
-            starts.append(metrics.start(saved.config))
-            best = best or run_page(f"Rank {rank}: {trial.label}", saved, metrics, _preferences(saved, options))
-    return [*sweep_page(folder, trials, read, min(starts, default=0)), *best]
+    """The tables and the curves, and then the best trial's own page."""
+    page = SweepPage(folder, trials)
+    if not page.best:
+        return page.parts()
+    title, saved = page.best
+    return [*page.parts(), *run_page(title, saved, read_metrics(History(saved.dir)), _preferences(saved, options))]
 
 
 def _preferences(saved: SavedRun, options: ReportOptions) -> Markup:

@@ -87,10 +87,29 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if math.isfinite(share) else "unknown"
 
 
+def share(value: float) -> str:
+    return f"{short(100 * value)}%"
+
+
+def duration(seconds: float) -> str:
+    return f"{short(1000 * seconds, 3)} ms" if 0 < seconds < 1 else f"{short(seconds, 3)} s"
+
+
+def bar(length: float, colour: str) -> Markup:
+    return tag("i.bar", style=f"--c:{colour};width:{min(length, 1):.1%}")
+
+
 class Line(NamedTuple):
     name: str
     curve: Curve
     colour: str = COLOURS[0]
+    band: tuple[np.ndarray, ...] = ()  # the lowest and the highest value at each step
+
+
+def legend(lines: Iterable[Line], *more: Markup) -> Markup:
+    return tag(
+        "div.legend", *(tag("span", line.name, style=f"--c:{line.colour}") for line in lines if line.name), *more
+    )
 
 
 def chart(
@@ -101,6 +120,7 @@ def chart(
     zero: bool = False,
     label: Callable[[float], str] = short,
     least: float = 0,
+    named: bool = True,
 ) -> Markup:
     """Steps run from `start`. `zero` takes values from 0 to at least `least`, or else far ones get a log scale."""
     lines = [line for line in lines if len(line.curve.steps)]
@@ -108,7 +128,8 @@ def chart(
     finite = values[~np.isnan(values)]
     if not len(finite):
         return tag("figure", tag("figcaption", title), tag("p.empty", "Never finite" if lines else "Not logged yet"))
-    low, high = float(finite.min()), float(finite.max())
+    reach = np.concatenate([finite, *(edge for line in lines for edge in line.band)]).clip(-1e300, 1e300)
+    low, high = float(np.nanmin(reach)), float(np.nanmax(reach))
     logarithmic = not zero and 0 < 30 * low < high
     scale: Callable[[np.ndarray], np.ndarray] = np.log10 if logarithmic else np.asarray
     if logarithmic:
@@ -123,21 +144,21 @@ def chart(
     heights = height(np.array(levels))
     marks = [tag("path.grid", d="".join(f"M0 {y:.0f}H{SIDE}" for y in heights))]
     for line in reversed(lines):
-        x, y = SIDE * (line.curve.steps - start) / (end - start), height(scale(line.curve.values.clip(-1e300, 1e300)))
-        marks += _marks(line, x, y, band=len(lines) <= 2)
+        y, *band = (height(scale(each.clip(-1e300, 1e300))) for each in (line.curve.values, *line.band))
+        band = band or [y, y] * (len(y) > POINTS and len(lines) <= 2 and named)
+        marks += _marks(line, SIDE * (line.curve.steps - start) / (end - start), y, band)
     labels = [
         tag("span.y", label(10**level if logarithmic else level), style=f"top:{100 * y / SIDE:.1f}%")
         for level, y in zip(levels, heights, strict=True)
     ]
-    legend = [tag("span", line.name, style=f"--c:{line.colour}") for line in lines if line.name]
-    if lost := len(values) - len(finite):
-        legend.append(tag("span", f"{lost:,} not finite", style="--c:var(--alarm)"))
+    lost = len(values) - len(finite)
+    alarm = [tag("span", f"{lost:,} not finite", style="--c:var(--alarm)")] if lost else []
     drawing = tag("svg", *marks, viewBox=f"0 0 {SIDE} {SIDE}", preserveAspectRatio="none", role="img", aria_label=title)
     return tag(
         "figure",
         tag("figcaption", title, tag("small", " log scale") if logarithmic else ""),
         tag("div.plot", drawing, *labels, *step_labels(start, end)),
-        tag("div.legend", *legend),
+        legend(lines if named else [], *alarm),
     )
 
 
@@ -156,21 +177,21 @@ def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
     return [index * gap for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def _marks(line: Line, x: np.ndarray, y: np.ndarray, band: bool) -> list[Markup]:
+def _marks(line: Line, x: np.ndarray, y: np.ndarray, band: list[np.ndarray]) -> list[Markup]:
     colour, marks, lost = f"--c:{line.colour}", [], np.isnan(y)
     if lost.any():
         places = np.unique(x[lost] // 5 * 5)
         marks.append(tag("path.lost", d="".join(f"M{place:.0f} 0v50" for place in places)))
     if len(x) > POINTS:
         starts = np.linspace(0, len(x), POINTS, endpoint=False).astype(int)
-        tops, bottoms = np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)
+        band = band and [np.fmax.reduceat(band[0], starts), np.fmin.reduceat(band[1], starts)]
         with np.errstate(invalid="ignore"):
             y = np.add.reduceat(np.nan_to_num(y), starts) / np.add.reduceat(~lost, starts)
         x = np.add.reduceat(x, starts) / np.diff(starts, append=len(x))
-        if band:
-            outline = zip([*x, *x[::-1]], [*tops, *bottoms[::-1]], strict=True)
-            points = " ".join(f"{a:.0f} {b:.0f}" for a, b in outline if not math.isnan(b))
-            marks.append(tag("polygon", points=points, style=colour))
+    if band:
+        outline = zip([*x, *x[::-1]], [*band[0], *band[1][::-1]], strict=True)
+        points = " ".join(f"{a:.0f} {b:.0f}" for a, b in outline if not math.isnan(b))
+        marks.append(tag("polygon", points=points, style=colour))
     path, drawing = [], False
     for a, b in zip(x, y, strict=True):
         if not math.isnan(b):

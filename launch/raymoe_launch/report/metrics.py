@@ -13,8 +13,9 @@ import numpy as np
 from raymoe.config import Config
 from raymoe.run.history import History, parse
 
-CURVES = ("loss", "val_loss", "aux_loss", "grad_norm", "lr", "tokens_per_s")
-NO_CURVE = re.compile(r"step|step_s|mfu|(layer\d+|worker\d+|traffic|step_s|pause_s)/.*")
+CURVES = ("loss", "val_loss", "aux_loss", "grad_norm", "lr", "tokens_per_s", "step_s")
+NO_CURVE = re.compile(r"step|mfu|(layer\d+|worker\d+|traffic)/.*")
+TIME = re.compile(r"(step|pause)_s/")
 LOAD = re.compile(r"layer(\d+)/load(?:/expert(\d+))?")
 SAMPLES = 512  # at most this many records have their layers read
 STARVED = 0.1  # of an even share. A dead expert gets nothing at all
@@ -28,7 +29,7 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True)
 class Metrics:
-    curves: dict[str, Curve]  # of every logged step: CURVES, and what a loss or a callback adds
+    curves: dict[str, Curve]  # of every logged step: CURVES, the parts of a step, and what a loss or a callback adds
     samples: list[dict[str, Any]]  # whole records, evenly spread, with the first and the last. See `_sample`
 
     @property
@@ -57,7 +58,7 @@ class Metrics:
         return Curve(steps[routed], shares[routed] * experts)
 
 
-def read_metrics(history: History) -> Metrics:
+def read_metrics(history: History, samples: int = SAMPLES) -> Metrics:
     file, places = history.path.parts(), array("q")
     points = defaultdict(lambda: array("d"), {name: array("d") for name in CURVES})
     is_curve = functools.cache(lambda name: not NO_CURVE.fullmatch(name))
@@ -67,11 +68,11 @@ def read_metrics(history: History) -> Metrics:
             if is_curve(name) and isinstance(value, int | float | None):
                 points[name].extend((record["step"], np.nan if value is None else value))
     spans = np.array(places).reshape(-1, 2)
-    spans = spans[np.linspace(0, len(spans) - 1, min(len(spans), SAMPLES)).round().astype(int)]
+    spans = spans[np.linspace(0, len(spans) - 1, min(len(spans), samples)).round().astype(int)]
     with ThreadPoolExecutor(16 if history.path.remote else 1) as pool:
-        samples = list(pool.map(lambda span: _sample(parse(file.read(*span))), spans.tolist()))
+        whole = list(pool.map(lambda span: _sample(parse(file.read(*span))), spans.tolist()))
     curves = {name: _curve(each) for name, each in points.items()}
-    return Metrics(curves, [sample for sample in samples if "step" in sample])  # a restart may have cut the file
+    return Metrics(curves, [sample for sample in whole if "step" in sample])  # a restart may have cut the file
 
 
 def _sample(record: dict[str, Any]) -> dict[str, Any]:

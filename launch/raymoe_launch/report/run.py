@@ -1,8 +1,7 @@
-"""The page of a run, with its curves, routing and config, and that of a sweep, with its trials ranked."""
+"""The page of a run, with its curves, routing, speed and config."""
 
 import functools
 import math
-from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +11,6 @@ from raymoe.config.overrides import spelled
 from raymoe.config.targets import TARGET
 from raymoe.hf.published import architecture_of
 from raymoe.run.saved import SavedRun
-from raymoe.storage import StoragePath
 from raymoe_launch.report.charts import (
     COLOURS,
     Line,
@@ -24,22 +22,21 @@ from raymoe_launch.report.charts import (
     percent,
     printable,
     section,
+    share,
     short,
     table,
     tag,
     tiles,
 )
-from raymoe_launch.report.metrics import CURVES, STARVED, Curve, Metrics, recent_means
-from raymoe_launch.sweep_folder import Trial
+from raymoe_launch.report.metrics import CURVES, STARVED, TIME, Curve, Metrics, recent_means
+from raymoe_launch.report.speed import Speed
 
-MOST_EXTRAS = 24  # charts of the metrics that a loss or a callback adds
-CURVES_OF = len(COLOURS)
-CHARTS = {"val_loss": "Validation loss", "loss": "Training loss", "grad_norm": "Gradient norm"}
-NAMED_LAYERS = 4  # in a legend. The colours of the others lie between theirs
-NAMED_EXPERTS = 32  # in a cell of the table
 if TYPE_CHECKING:
     from raymoe.inference import TrainedModel
 
+MOST_EXTRAS = 24  # charts of the metrics that a loss or a callback adds
+NAMED_LAYERS = 4  # in a legend. The colours of the others lie between theirs
+NAMED_EXPERTS = 32  # in a cell of the table
 TITLE = "Tokens that each expert prefers"
 TOKENS_EACH = 10
 MOST_TOKENS = 8192  # on the page. With many experts each gets fewer,
@@ -49,9 +46,11 @@ OPEN_EXPERTS = 64  # further layers start folded
 
 def run_page(title: str, saved: SavedRun, metrics: Metrics, preferences: Markup) -> list[Markup]:
     config, curves, start = saved.config, metrics.curves, metrics.start(saved.config)
-    routing, draw = Routing(metrics, start), functools.partial(chart, start=start)
+    routing, speed, draw = Routing(metrics, start), Speed(metrics, config), functools.partial(chart, start=start)
+    validated = curves["val_loss"].steps
+    earlier = f" at {validated[-1]:,}" if len(validated) and validated[-1] < metrics.step else ""
     figures = {
-        "Validation loss": _last(curves["val_loss"]),
+        f"Validation loss{earlier}": _last(curves["val_loss"]),
         "Training loss": _last(curves["loss"]),
         "Steps" if saved.finished else f"Steps so far, of {config.train.steps:,}": f"{metrics.step:,}",
     }
@@ -67,8 +66,8 @@ def run_page(title: str, saved: SavedRun, metrics: Metrics, preferences: Markup)
         draw("Gradient norm", [Line("", curves["grad_norm"])]),
         draw("Learning rate", [Line("", curves["lr"])], zero=True),
     ]
-    more = [draw("Tokens a second", [Line("", curves["tokens_per_s"])], zero=True)]
-    more += [draw(name, [Line("", curve)]) for name, curve in curves.items() if name not in CURVES][:MOST_EXTRAS]
+    extras = [name for name in curves if name not in CURVES and not TIME.match(name)]
+    more = [draw(name, [Line("", curves[name])]) for name in extras[:MOST_EXTRAS]]
     if routing.layers:
         first += routing.main_charts()
         more = [draw("Auxiliary loss", [Line("", curves["aux_loss"])], zero=True), *routing.more_charts(), *more]
@@ -76,9 +75,11 @@ def run_page(title: str, saved: SavedRun, metrics: Metrics, preferences: Markup)
         tag("header", tag("h1", title), tag("p.about", _described(config)), tiles(figures)),
         section("Curves", "", tag("div.charts", *first)),
         routing.load_maps(),
+        speed.time(),
+        speed.balance(),
         preferences,
         routing.by_layer(),
-        section("More curves", "", tag("div.charts", *more)),
+        section("More curves", "", tag("div.charts", *more)) if more else Markup(),
         section("Config", "The keys that differ from their defaults.", _changed_keys(saved)),
     ]
 
@@ -110,34 +111,6 @@ def _changed_keys(saved: SavedRun) -> Markup:
     return table(("Key", "Value"), rows)
 
 
-def sweep_page(folder: StoragePath, trials: list[Trial], read: list[tuple[int, Metrics]], start: int) -> list[Markup]:
-    """`read` has the rank and the metrics of each trial whose curves are drawn."""
-    colours = {rank: colour for (rank, _), colour in zip(read, COLOURS, strict=False)}
-    swept = list(dict.fromkeys(name for trial in trials for name in trial.overrides))
-    rows = [
-        (
-            tag("span.swatch", str(rank), style=f"--c:{colours.get(rank, 'none')}"),
-            "none" if trial.val_loss is None else loss_text(trial.val_loss),
-            *(tag("code", trial.overrides.get(name, "")) for name in swept),
-            f"{trial.step or 0:,}",
-            tag("span.alarm" if trial.error else "span", trial.status, tag("small.error", trial.error or "")),
-            trial.folder,
-        )
-        for rank, trial in enumerate(trials, 1)
-    ]
-    heads = ("Rank", "Validation loss", *swept, "Step", "Status", "Folder")
-    charts = [
-        chart(title, [Line(f"rank {rank}", metrics.curves[name], colours[rank]) for rank, metrics in read], start=start)
-        for name, title in CHARTS.items()
-    ]
-    statuses = ", ".join(f"{count:,} {status}" for status, count in Counter(trial.status for trial in trials).items())
-    return [
-        tag("header", tag("h1", folder.name), tag("p.about", f"A sweep of {len(trials):,} trials: {statuses}")),
-        section("Trials", "", table(heads, rows, numeric=("Validation loss", "Step"))),
-        section("Curves", f"Of the best {len(read)}." if len(read) == CURVES_OF else "", tag("div.charts", *charts)),
-    ]
-
-
 class Routing:
     def __init__(self, metrics: Metrics, start: int) -> None:
         self.metrics, self.start = metrics, start
@@ -167,7 +140,7 @@ class Routing:
             ),
         ]
         return [
-            self.chart("Requests dropped", self._lines("drop_rate"), zero=True, least=0.01, label=_share),
+            self.chart("Requests dropped", self._lines("drop_rate"), zero=True, least=0.01, label=share),
             self.chart("Dead experts", idle, zero=True, least=4),
             self.chart("Busiest expert's load, over the mean", self._lines("max_load")),
         ]
@@ -176,7 +149,7 @@ class Routing:
         charts = [self.chart("Router entropy, in nats", self._lines("router_entropy"))]
         skipped = self._lines("skip_share")
         if any(len(line.curve.steps) for line in skipped):
-            charts.append(self.chart("Tokens that skip the MoE", skipped, zero=True, label=_share))
+            charts.append(self.chart("Tokens that skip the MoE", skipped, zero=True, label=share))
         return charts
 
     def load_maps(self) -> Markup:
@@ -217,10 +190,6 @@ class Routing:
             colour = f"oklch(.64 .16 {190 + 220 * index / max(last, 1):.0f})"
             lines.append(Line(f"layer {layer}" if index in named else "", self.metrics.of_layer(layer, name), colour))
         return lines
-
-
-def _share(value: float) -> str:
-    return f"{short(100 * value)}%"
 
 
 def _ids(chosen: np.ndarray) -> str:
