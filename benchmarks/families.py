@@ -1,6 +1,6 @@
 """Every MoE family in the installed `transformers`, at a tiny size on 2 workers, against its unmodified code.
 
-A full run rewrites the table in docs/families.md.
+A full run rewrites the lists in docs/families.md.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import functools
 import io
 import json
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,12 @@ BOUNDS = {"fp32": 1e-3, "fp64": 1e-5}
 LAYOUTS = {
     "fp32": {"parallel.expert": 2},
     "fp64": {"parallel.expert": 2, "parallel.shard": True, "model.memory": "recompute"},
+}
+LIMITS = {
+    "tuned": "Experts run one at a time, with the family's own activation",
+    "packs": "Isolated documents get a row each",
+    "context": "No `parallel.context`",
+    "pipeline": "No `parallel.pipeline`",
 }
 LENGTHS = (14, 9, 4, 13)  # of the rows, which pads fill up
 
@@ -216,19 +223,19 @@ def _type(precision: str) -> torch.dtype:
 
 def _markdown(rows: list[Row]) -> str:
     trained = [row for row in rows if "fp32" in row]
+    worst = {name: max(row[name] for row in trained) for name in BOUNDS}
+
+    def named(chosen: Iterable[Row]) -> str:
+        return ", ".join(f"`{row['family']}`" for row in chosen)
+
     lines = [
         f"With `transformers` {transformers.__version__}, {len(trained)} values of `model_type` train, from"
-        f" {len({row['code'] for row in trained})} families of code.\n",
-        "| `model_type` | Kernel | Routing bias | Packs isolated documents | Context | Pipeline |"
-        " fp32 error | fp64 error |",
-        "|---|---|---|---|---|---|---|---|",
+        f" {len({row['code'] for row in trained})} families of code. The worst error, as a share of its tensor's"
+        f" largest entry, is {worst['fp32']:.0e} in fp32 and {worst['fp64']:.0e} in fp64.\n",
+        f"{named(trained)}.\n",
+        "| Limit | Families |",
+        "|---|---|",
+        *(f"| {limit} | {named(row for row in trained if not row[name])} |" for name, limit in LIMITS.items()),
+        f"| Refused, with the reason | {named(row for row in rows if 'refused' in row)} |",
     ]
-    for row in trained:
-        flags = [
-            "tuned" if row["tuned"] else "general",
-            *("yes" if row[name] else "" for name in ("bias", "packs", "context", "pipeline")),
-        ]
-        lines.append(f"| `{row['family']}` | {' | '.join(flags)} | {row['fp32']:.0e} | {row['fp64']:.0e} |")
-    lines += ["", "| Refused | Why |", "|---|---|"]
-    lines += [f"| `{row['family']}` | {row['refused']} |" for row in rows if "refused" in row]
     return "\n".join(lines) + "\n"

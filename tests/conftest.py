@@ -12,7 +12,7 @@ from raymoe.ops import library
 from tests.runs import write_text
 from tests.workers import Workers
 
-pytest_plugins = ["tests.ray_cluster"]
+pytest_plugins = ["tests.ray_cluster", "tests.without_actors"]
 
 TESTS = Path(__file__).parent
 SLOWEST_FIRST = ("cluster", "launch", "promises", "run", "train", "test_benchmarks.py", "ops", "moe", "testing")

@@ -73,7 +73,7 @@ def run(overrides: Sequence[str], folder: Path | None, name: str | None) -> None
         _show(columns | {"suggested": best})
         options = [*(["--config-dir", str(folder)] if folder else []), *(["--config-name", name] if name else [])]
         _suggest(best.config, asked, [*options, *training])
-    print("These are predictions for an even load, which no GPU has checked. docs/plan.md has the formulas.")
+    print("These are predictions for an even load, which no GPU has checked. docs/plan.md has the assumptions.")
 
 
 def _fitted(config: Config) -> Config:

@@ -22,6 +22,8 @@ from raymoe.cluster import jobs
 from raymoe_launch.cli import main
 from tests.cluster.nodes import Nodes
 from tests.launch.commands import TEXT, eventually
+from tests.launch.test_manual import DOCS, QUIET, TINY, records, shrunk
+from tests.promises.pages import commands
 
 pytestmark = pytest.mark.slow
 
@@ -227,3 +229,19 @@ def test_a_missing_or_wrong_token_is_named(nodes, tmp_path, address, token):
     told = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (told.returncode, "Traceback" in told.stderr) == (2, False), told.stderr
     assert "needs its token" in told.stderr.splitlines()[-1]
+
+
+@pytest.mark.usefixtures("without_actors")
+def test_the_tutorial_that_goes_to_a_cluster(nodes, monkeypatch):
+    """These nodes stand for its `ray start`, which would ask for a cloud's metadata and take fixed ports."""
+    gradcheck, train, plan, _, _, doctor, submit, logs = commands(DOCS / "tutorial-cluster.md")
+    at = f"cluster.address={nodes.dashboard_url}"
+    for local in shrunk(gradcheck, *QUIET[:2]), shrunk(train, *QUIET, *TINY), shrunk(plan):
+        assert (result := launch(*local)).code == 0, result.text
+    monkeypatch.undo()  # from here on, with Ray's actors
+    nodes.add("node-1")
+    assert "is ready" in launch(*shrunk(doctor, f"cluster.address={nodes.address}")).text
+    assert launch(*shrunk(submit, *QUIET, *TINY, "train.steps=30", at)).code == 0
+    followed = launch(*shrunk(logs, at))
+    assert followed.code == 0 and "checkpoint of step 20." in followed.text, followed.text
+    assert [("worker1/token_share" in each) for each in records("runs/moved")] == [False, False, True]

@@ -1,4 +1,15 @@
-"""Tells a dataset's training files from its validation and test files, by their names."""
+"""Tells a dataset's training files from its validation and test files, by their names.
+
+A word of NAMES may be part of a title, as in `dog_training.jsonl`. It names a split where:
+
+1. every file of a folder has such a word, and one is for training;
+2. the name says nothing else, as `test-00001.jsonl`;
+3. it has a twin in another split, as `wiki.train.raw` and `wiki.test.raw`;
+4. it has a twin with no such word, which is then the training split; or
+5. it lies beside a training split.
+
+Among texts, the last two need such a word in one name of 20. Among source code, only the first counts.
+"""
 
 import os
 import re

@@ -13,7 +13,10 @@ from raymoe.ops.linear import Linear
 
 
 class ModelOutput(NamedTuple):
-    """A model may return this in place of logits, which the loss then never holds all at once."""
+    """A model may return `ModelOutput(hidden, head)` in place of logits. A loss gets one, and may read its `logits`.
+
+    With a `head` that is an `nn.Linear` with no bias or an `nn.Embedding`, our loss never holds all logits at once.
+    """
 
     hidden: Tensor  # [B, L, D], or the logits themselves where there is no head
     head: nn.Module | None = None  # the output projection, or the embedding that it is tied to

@@ -118,7 +118,12 @@ class MoELayer(nn.Module):
 
 
 class MoE(MoELayer):
-    """A top-k mixture of SwiGLU experts. docs/layer.md describes the arguments and use in your own trainer."""
+    """A top-k mixture of SwiGLU experts, each of inner width `hidden`. docs/layer.md shows it in your own trainer.
+
+    `layer(x, padding=None)` takes [batch, length, width], and returns `(y, aux_loss, stats)`. `capacity` is an expert's
+    slots for each sequence, and `group` the workers to spread the experts over. `router` is a subclass of `Router`, or
+    a partial of one. `seed=None` draws a seed from torch's generator. The rest are as the keys of those names.
+    """
 
     experts: Experts
 

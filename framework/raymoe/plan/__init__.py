@@ -1,4 +1,4 @@
-"""Predicts a run's memory, traffic and step time from its config alone. docs/plan.md has the formulas."""
+"""Predicts a run's memory, traffic and step time from its config alone. docs/plan.md has the assumptions."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Saves a trainer while it trains on, and loads it on any layout. docs/runs.md has the format."""
+"""Saves a trainer while it trains on, and loads it on any layout. docs/formats.md has the format."""
 
 import dataclasses
 import math

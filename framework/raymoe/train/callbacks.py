@@ -16,7 +16,7 @@ from raymoe.train.trainer import Trainer
 
 @dataclass
 class TrainerState:
-    """What a callback is given."""
+    """What a callback is given. `model` is this worker's part, and `metrics` are equal on all workers."""
 
     config: Config
     model: nn.Module  # this worker's part

@@ -27,7 +27,11 @@ from raymoe.parallel.pipeline import stage_of
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """A `Batch` on the device."""
+    """What a loss is given of the data, on the device. All but `extras` and the counts is [batch, length].
+
+    `targets` has the id after each of the `inputs`, and `scored` is true where it is learned. `padding` is true at
+    pads, and `documents` numbers those that are isolated; either may be None. `extras` has a dataset's other fields.
+    """
 
     inputs: Tensor  # [B, L] ids
     targets: Tensor  # [B, L] the id after each input

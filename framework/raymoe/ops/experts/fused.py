@@ -43,7 +43,8 @@ class Tiles:
     combine: Tile = Tile(8, 256, 8, warps=8, stages=1)  # a warp for each token; the inner dimension is its routes
 
 
-# Never autotuned, since a tile's shape decides the order of sums.
+# Never autotuned, since a tile's shape decides the order of sums. They are chosen by the compiler's shared memory and
+# registers, which tests/ops/experts/test_triton.py checks. `python -m benchmarks.gpu --only experts` times each kernel.
 TILES = {
     "sm_90": Tiles(
         up=Tile(128, 256, 64, warps=8, stages=4),
