@@ -37,6 +37,26 @@ def escaped(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+@contextlib.contextmanager
+def escaping_stdout() -> Iterator[None]:
+    """For a command that prints plain text. A pipe gets it as it is."""
+    guarded: Any = _Escaping(sys.stdout) if sys.stdout and sys.stdout.isatty() else sys.stdout
+    with contextlib.redirect_stdout(guarded):
+        yield
+
+
+class _Escaping:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._stream.write(escaped(text))
+        return len(text)
+
+
 class Progress:
     """How far a long read has come, on stderr: rich's bar on a terminal, and elsewhere a line now and then."""
 

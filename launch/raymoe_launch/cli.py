@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import importlib
 import io
 import signal
@@ -13,10 +12,10 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from raymoe.config import ConfigError, RaymoeError
-from raymoe.config.keys import Section
+from raymoe.config.keys import Section, did_you_mean
 from raymoe.config.overrides import parse_overrides
 from raymoe.config.yaml import to_yaml
-from raymoe.output import escaped, expendable_output, write
+from raymoe.output import escaped, escaping_stdout, expendable_output, write
 from raymoe.signals import Interrupted, Signals
 from raymoe_launch import plan
 from raymoe_launch.compose import compose
@@ -24,6 +23,7 @@ from raymoe_launch.reference import help_text, key_entries
 
 # Each is a module of this package, imported only when it is chosen. It has `main(arguments)`, or else `run(config)`.
 TAKE_A_CONFIG = ("train", "data", "gradcheck", "plan", "doctor")
+ESCAPE_THEIR_OWN = {"train", "data", "generate"}  # they draw in colour, or choose their encoding
 COMMANDS = {
     "train": "Trains a model, or with -m a sweep. The same command again goes on from the newest checkpoint.",
     "data": "Shows what a training with the same keys would read and learn. It starts no worker.",
@@ -60,9 +60,11 @@ class Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for a locale that lacks a user's letters
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    is_plain = ESCAPE_THEIR_OWN.isdisjoint(words[:1]) and {"-h", "--help"}.isdisjoint(words)
     try:
-        with Signals():
-            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with Signals(), escaping_stdout() if is_plain else contextlib.nullcontext():
+            _dispatch(words)
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:
@@ -87,8 +89,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif name in COMMANDS:
         importlib.import_module(f"raymoe_launch.{name}").main(arguments[1:])
     else:
-        nearest = [*difflib.get_close_matches(name, COMMANDS, n=1), "--help"][0]
-        raise ConfigError(f"Unknown command {name}. The commands are: {', '.join(COMMANDS)}. Try `launch {nearest}`.")
+        raise ConfigError(f"Unknown command {name}.{did_you_mean(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
 
 
 def _run(name: str, arguments: list[str]) -> None:

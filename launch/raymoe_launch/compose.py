@@ -1,6 +1,7 @@
 """Builds a Config from presets, a user's files and KEY=VALUE. Hydra composes the files."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,10 +20,18 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Unset, unknown_key
 from raymoe.config.overrides import assign, holder, is_text, keys_in, parse_values, split, typed
-from raymoe.config.presets import STANDS_FOR, displaced, presets_folder
+from raymoe.config.presets import GROUPS, STANDS_FOR, displaced, is_whole, presets_folder
 from raymoe.config.run import FINETUNE
 from raymoe.run.derived_keys import derive_keys
-from raymoe_launch.yaml_files import KEYS, YamlFolder, find_presets, read_yaml, users_mistakes
+from raymoe_launch.yaml_files import (
+    KEYS,
+    NOT_HYDRAS,
+    YamlFolder,
+    check_hydras_keys,
+    find_presets,
+    read_yaml,
+    users_mistakes,
+)
 
 PRESETS = presets_folder()
 ONE_FOR_A_SWEEP = ("run.dir", "cluster.address")
@@ -30,6 +39,7 @@ NO_STORAGE = (
     "Leave hydra.sweeper.storage out: the sweep's folder keeps the study. Run the same command again to go on, with a"
     " larger hydra.sweeper.n_trials for more trials."
 )
+FROM_WANDB = {"wandb.project": "WANDB_PROJECT", "wandb.name": "WANDB_NAME", "wandb.group": "WANDB_RUN_GROUP"}
 _FUNCTION = r"(choice|glob|range|interval|sort|shuffle|tag|int|float|str|bool)\(.*\)"  # of Hydra's grammar
 
 
@@ -119,6 +129,7 @@ class Composer:
                 ConfigStore.instance().store("raymoe_primary", self._primary)
                 searched = f"hydra.searchpath=[{folders.replace('~', '%7E')}]"
                 self._trees[lines] = hydra.compose("raymoe_primary", [searched, *lines], return_hydra_config=True)
+            OmegaConf.register_new_resolver("hydra", _hydras_value, replace=True)  # its own needs a running Hydra job
         return self._trees[lines]
 
     def written(self, overrides: Sequence[Override]) -> dict[str, Any]:
@@ -131,6 +142,7 @@ class Composer:
                     f"{group} is not a section, so a preset in {group}/ must start with `# @package _global_`."
                 )
         values = {name: field.default for name, field in KEYS.items()} | _flat(composed)
+        values = _with(values, self._over_the_file(overrides).items())
         values |= {name: KEYS[name].default for name in displaced(self._chosen(overrides))}
         return _with(values, [*self._from_file(overrides).items(), *_of_keys(overrides)])
 
@@ -156,7 +168,12 @@ class Composer:
         }
 
     def config(self, overrides: Sequence[Override]) -> Config:
-        config = Config.from_flat(derive_keys(self.values(overrides), self._chosen(overrides)))
+        values, chosen = self.values(overrides), self._chosen(overrides)
+        by_hand = _on_the_line(overrides) if is_whole(self._in_file, KEYS) else chosen
+        for name, variable in FROM_WANDB.items():
+            if name not in by_hand and values[name] == KEYS[name].default:
+                values[name] = os.environ.get(variable) or values[name]
+        config = Config.from_flat(derive_keys(values, chosen))
         if "data.isolate_documents" in _on_the_line(overrides) and not config.data.isolate_documents:
             from raymoe.data.sources import names_conversations  # only now, as it loads numpy
 
@@ -170,7 +187,20 @@ class Composer:
         if self._is_plain:
             return self._from_file(overrides) | chosen
         written = _flat({key: value for key, value in self._primary.items() if key not in ("defaults", "hydra")})
-        return {key: value for key, value in written.items() if key not in displaced(chosen)} | chosen
+        overruled = {*displaced(chosen), *self._over_the_file(overrides)}
+        return {key: value for key, value in written.items() if key not in overruled} | chosen
+
+    def _over_the_file(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        """The keys of the command line's presets. Hydra would give those the places that the defaults list has."""
+        if self._is_plain:
+            return {}
+        named = [name for name, _, for_hydra in overrides if for_hydra and name in self._presets]
+        choices, values = self.tree(overrides).hydra.runtime.choices, dict[str, Any]()
+        for group in dict.fromkeys([*GROUPS, *named]):
+            if choices.get(group) in self._presets[group]:
+                own = _preset_values(self._presets[group], group, choices[group])
+                values |= {key: value for key, value in own.items() if group in named or key in values}
+        return values
 
     def _chosen_presets(self, group: str, text: str) -> str | tuple[str, ...]:
         known = self._presets[group]
@@ -188,7 +218,7 @@ class Composer:
     def _from_file(self, overrides: Sequence[Override]) -> dict[str, Any]:
         """The keys of a file with no defaults list, less those that a preset on the command line takes over."""
         overruled = displaced(_on_the_line(overrides))
-        is_saved = len(self._in_file) > len(KEYS) / 2  # so its keys were resolved, and not each of them chosen
+        is_saved = is_whole(self._in_file, KEYS)
         overruled |= {name for other, name in STANDS_FOR.items() if is_saved and self._in_file.get(other) is not None}
         for name, value, for_hydra in overrides if self._in_file else ():
             if is_saved:
@@ -216,12 +246,16 @@ def _value(name: str, text: str, several: bool) -> Any:
     return tuple(parse_values("", item, {})[0] for item in override.sweep_string_iterator())
 
 
+def _hydras_value(name: str, *, _root_: DictConfig) -> Any:
+    is_known = name == "runtime.cwd" or name.startswith("runtime.choices.")
+    if not is_known or (value := OmegaConf.select(_root_, f"hydra.{name}", default=MISSING)) == MISSING:
+        raise ConfigError(f"${{hydra:{name}}} has no value here. There are runtime.cwd and runtime.choices.GROUP.")
+    return value
+
+
 def _check_hydras_own(name: str, argument: str, sweeping: bool) -> None:
     if not name.startswith(("hydra/sweeper", "hydra.sweeper.")):
-        raise ConfigError(
-            f"{name} has no effect here: of Hydra's own keys, only hydra/sweeper and hydra.sweeper.* do."
-            " Files go to run.dir, and trials run on the cluster that cluster.* describes."
-        )
+        raise ConfigError(NOT_HYDRAS.format(name))
     if not sweeping:
         raise ConfigError(f"{name} belongs to a sweep. Start one with `launch train -m`.")
     if isinstance(_value(name, split(argument)[1], several=True), tuple | Sweep):
@@ -262,13 +296,16 @@ def _replaced(presets: dict[str, Path], group: str, name: str, saved: dict[str, 
 def _preset_values(presets: dict[str, Path], group: str, name: str) -> dict[str, Any]:
     """Those that a preset sets, or one of its group that it builds on."""
     content, package = read_yaml(presets[name], group)
-    values: dict[str, Any] = {}
-    for base in content.pop("defaults", None) or ():
-        values |= _preset_values(presets, group, base) if isinstance(base, str) and base in presets else {}
+    order = [each for each in content.pop("defaults", None) or () if isinstance(each, str)]
     content.pop("hydra", None)
+    values: dict[str, Any] = {}
     section = (package or group).removeprefix("_global_").lstrip(".")
-    with contextlib.suppress(ConfigError):  # it is refused when it is chosen
-        values |= _flat({section: content} if section else content)
+    for base in dict.fromkeys([*order, "_self_"]):
+        if base in presets:
+            values |= _preset_values(presets, group, base)
+        elif base == "_self_":
+            with contextlib.suppress(ConfigError):  # it is refused when it is chosen
+                values |= _flat({section: content} if section else content)
     return values
 
 
@@ -324,6 +361,7 @@ def _read_config(folder: Path, name: str) -> dict[Any, Any]:
     if not file.is_file():
         raise ConfigError(f"The config file {file} does not exist.")
     content, _ = read_yaml(file)
+    check_hydras_keys(content)
     for key, value in content.items():
         if (inside := keys_in(key, KEYS)) and not isinstance(value, dict):
             raise ConfigError(

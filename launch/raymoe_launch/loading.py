@@ -13,6 +13,7 @@ from raymoe.config import Config, ConfigError, ModelConfig
 from raymoe.config.keys import Section, key
 from raymoe.config.targets import TARGET
 from raymoe.data.tokenizer import Tokenizer
+from raymoe.output import tell
 from raymoe.run.saved import SavedRun, tokenizer_of
 
 if TYPE_CHECKING:
@@ -92,4 +93,4 @@ class RunOptions(Section):
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    tell(text)

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from raymoe.cluster.environment import forwarded_environment, is_path
 from raymoe.config import ClusterConfig, Config, ConfigError
 from raymoe.config.targets import TARGET, Target
@@ -23,7 +21,7 @@ from raymoe_launch.jobs import COMMAND_LABEL, command_line, connect, ours
 from raymoe_launch.reference import help_text
 from raymoe_launch.search import Search
 from raymoe_launch.tracking import user_settings
-from raymoe_launch.yaml_files import find_presets
+from raymoe_launch.yaml_files import find_presets, read_yaml
 
 DIGEST_LABEL = "raymoe.digest"
 DECIDING = ("model.init_from", "data.tokenizer")
@@ -208,10 +206,10 @@ def _configs(folder: Path, primary: Path | None, arguments: Sequence[str]) -> li
 def _in_defaults(file: Path) -> set[str]:
     """The first part of each path in the file's defaults list: `override /model/size: big` gives `model`."""
     try:
-        entries = yaml.safe_load(file.read_bytes())["defaults"]
+        entries = read_yaml(file)[0]["defaults"]
         paths = [path for entry in entries for path in ([entry] if isinstance(entry, str) else entry)]
         return {re.split("[/@]", re.sub(r"^((override|optional) +)*/?", "", path))[0] for path in paths}
-    except (yaml.YAMLError, KeyError, TypeError):  # none; and a broken file matters only to a run that chooses it
+    except (ConfigError, KeyError, TypeError):  # none; and a broken file matters only to a run that chooses it
         return set()
 
 

@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import psutil
 
+from raymoe.config import WandbConfig
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run.folder import Run
 from raymoe.run.store import CheckpointStore
@@ -35,7 +36,17 @@ SAVES_BACK = 3  # how far back a repeated step can be compared with the server's
 RESULTS = ("loss", "val_loss", "lr")
 SAME = 1e-3  # a step that is repeated on a GPU or on another layout rounds differently, by less than a chart shows
 # Where a run goes, and what goes with it. They mean the same on another machine.
-PORTABLE = ("mode", "base_url", "entity", "disable_code", "disable_git", "save_code", "ignore_globs", "error_reporting")
+PORTABLE: tuple[str, ...] = (
+    "mode",
+    "base_url",
+    "entity",
+    "disable_code",
+    "disable_git",
+    "save_code",
+    "ignore_globs",
+    "error_reporting",
+)
+PORTABLE += ("project", "name", "run_group", "tags", "notes", "job_type")
 MOST_PRIVATE_FIRST = ("disabled", "offline", "online")
 
 
@@ -90,6 +101,9 @@ class Tracker:
         self._enabled, self._offline = mode != "disabled", mode != "online"
         if self._offline or "error_reporting" not in self._settings:
             os.environ["WANDB_ERROR_REPORTING"] = "false"
+        for name in ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SWEEP_ID"):
+            if os.environ.pop(name, None):
+                self._report(Notice(f"{name} is not used: a run's folder decides which W&B run it goes on with."))
         with contextlib.suppress(FileNotFoundError):
             self._id = read_stored(self._run.dir / ID_FILE, "wandb")["id"]
         if not self._offline:  # before the workers forget the steps after the checkpoint
@@ -251,13 +265,16 @@ class Tracker:
 
         config, self._in_file = self._run.config, 0
         own = {name: value for name, value in self._settings.items() if name in ("base_url", "entity")}
+        project = config.wandb.project
+        if project == WandbConfig.project and not os.environ.get("WANDB_PROJECT"):  # the config has heard of that
+            project = self._settings.get("project", project)
         return wandb.init(
             mode=mode,
             id=self._id,
             resume="allow" if continues else None,
             reinit="create_new",
             dir=self._run.scratch,
-            project=config.wandb.project,
+            project=project,
             entity=config.wandb.entity,
             group=config.wandb.group,
             name=config.wandb.name or self._run.dir.name,

@@ -9,9 +9,11 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn
 from rich.table import Column
+from rich.text import Text
 
 from raymoe.cluster import Interrupted, train_on_ray
 from raymoe.config import Config
+from raymoe.output import escaped
 from raymoe.run.folder import Run
 from raymoe.train.events import Event, Logged, Notice, Report, Started
 from raymoe_launch.tracking import Tracker
@@ -38,12 +40,17 @@ def advise(run: Run, report: Report) -> None:
         report(Notice(f"It is not trained again, though this command changes {', '.join(changes)}."))
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(escaped(text), **options)
+
+
 class Screen:
     """What the runs of one command share. Any thread may write to it."""
 
     def __init__(self, labelled: bool = False) -> None:
         # Paths and messages hold users' text, in which brackets and colons are not rich's markup.
-        self.console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.console = _Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.live = self.console.is_interactive
         # Short of the edge, where the terminal's echo of ^C would wrap and leave a stale bar behind.
         spare = self.console.width - 68

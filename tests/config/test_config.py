@@ -11,9 +11,6 @@ from raymoe.config.yaml import to_yaml
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model.layer": 2}, "Did you mean model.layers"),
-        ({"model.top_k": 2}, "Did you mean model.moe.top_k"),
-        ({"Optim.LR": 2}, "Did you mean optim.lr"),
         ({"model.moe.top_k": 9}, "top_k=9 is above model.moe.experts=8"),
         ({"model.moe.top_k": 1, "model.moe.renormalize": True}, "could not learn"),
         ({"cluster.workers": 3, "parallel.expert": 3}, "experts=8 does not divide by parallel.expert=3"),
@@ -52,3 +49,30 @@ def test_saved_yaml_reads_back_as_the_same_config(name):
     config = Config.from_flat({"wandb.name": name})
     assert OmegaConf.to_container(OmegaConf.create(to_yaml(config)), resolve=True) == dataclasses.asdict(config)
     assert yaml.safe_load(to_yaml(config))["optim"]["eps"] == 1e-8
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("model.layer", "model.layers"),
+        ("model.n_layers", "model.layers"),
+        ("model.top_k", "model.moe.top_k"),
+        ("Optim.LR", "optim.lr"),
+        ("optim.lz", "optim.lr"),
+        ("sede", "seed"),
+        ("trian.steps", "train.steps"),
+        ("train_steps", "train.steps"),
+        ("optim.warmup_steps", "optim.warmup"),
+        *(
+            (typed, None)
+            for typed in ("banana", "x", "train.foo", "checkpoint.path_x", "model.moe.loss_x", "wandb.tags")
+        ),
+        ("parallel.tensor", None),
+    ],
+)
+def test_an_unknown_key_is_offered_only_a_near_miss(typed, meant):
+    with pytest.raises(ConfigError) as refusal:
+        Config.from_flat({typed: 1})
+    assert str(refusal.value) == f"Unknown key {typed}. " + (
+        f"Did you mean {meant}?" if meant else "`--help` lists the keys."
+    )

@@ -24,7 +24,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("trian", "Unknown command trian.* `launch train`"),
+        ("trian", "Unknown command trian. Did you mean train"),
+        ("test", "Unknown command test. The commands: train, "),
         ("train optim.lrr=1", "Unknown key optim.lrr. Did you mean optim.lr"),
         ("train +top_k=1", "Did you mean model.moe.top_k"),
         ("train model.moe={topk:1}", "Did you mean model.moe.top_k"),

@@ -109,6 +109,15 @@ def test_a_file_may_have_dotted_keys_and_come_from_windows(tmp_path, name):
         ("mine.yaml", b"defaults: [raymoe, _self_]\ntrain.steps: 3", "Nest the key train.steps"),
         ("mine.yaml", b"optim: {lr: [1e-3, 3e-3]}", "optim.lr=.* must be of type float"),
         ("mine.yaml", b"seed: " + b"[" * 1000 + b"]" * 1000, "nests too deeply"),
+        ("mine.yaml", b"seed: 0x10", "seed='0x10' must be of type int"),
+        ("mine.yaml", b"train: {steps: 1}\ntrain.steps: 2", "line 2: train.steps is set a second time"),
+        ("mine.yaml", b"hydra: {run: {dir: out}}", "hydra.run has no effect here"),
+        ("mine.yaml", b"run: {dir: !!python/object:os.system x}", "run.dir has the tag"),
+        (
+            "mine.yaml",
+            b"0: &0 []\n" + b"".join(b"%d: &%d [*%d, *%d]\n" % (n + 1, n + 1, n, n) for n in range(40)),
+            "10,000 values",
+        ),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -207,3 +216,43 @@ def test_what_auto_chose_for_a_saved_config_is_chosen_again_for_other_data_group
 def test_a_preset_takes_the_place_of_the_one_that_a_saved_config_had(tmp_path, kept, old, new):
     (tmp_path / "config.yaml").write_text(to_yaml(compose([*kept, old]).resolved()))
     assert compose([new], tmp_path, "config").resolved() == compose([*kept, new]).resolved()
+
+
+@pytest.mark.parametrize("opening", ["", "defaults: [raymoe, _self_]\n"])
+def test_a_value_in_a_file_is_read_as_on_the_command_line(tmp_path, opening):
+    text = """seed: 0100
+run: {dir: 1.10}
+data: {field: no, chat_date: 2025-01-31, packing: off, cache: ~}
+optim: {lr: 1e-3}
+train: {loss: {<<: &mine {_target_: a.B, at: 1:30, mask: 0x10, rate: 1}, rate: 1e-3, quoted: '7'}, callbacks: [*mine]}
+"""
+    (tmp_path / "mine.yaml").write_text(opening + text)
+    mine = "_target_:a.B,at:1:30,mask:0x10"
+    typed = f"""seed=0100 run.dir=1.10 data.field=no data.chat_date=2025-01-31 data.packing=off optim.lr=1e-3
+    train.loss={{{mine},rate:1e-3,quoted:'7'}} train.callbacks=[{{{mine},rate:1}}]"""
+    config = compose([], tmp_path, "mine")
+    assert config == compose(typed.split()) and (config.seed, config.run.dir) == (100, "1.10")
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with open(tmp_path / "mine.yaml", "wb") as file:
+        file.truncate(10**9)
+    with pytest.raises(ConfigError, match=r"mine\.yaml has 1,000,000,000 bytes, and a config at most 1,048,576"):
+        compose([], tmp_path, "mine")
+
+
+def test_hydras_resolver_gives_the_working_folder_and_the_presets_and_nothing_else():
+    config = compose(["data.path=${hydra:runtime.cwd}/t.txt", "run.dir=${hydra:runtime.choices.model}", "model=dense"])
+    assert (config.data.path, config.run.dir) == (f"{os.getcwd()}/t.txt", "dense")
+    with pytest.raises(ConfigError, match=r"run.dir: .*hydra:runtime.output_dir\} has no value here"):
+        compose(["run.dir=${hydra:runtime.output_dir}/run"])
+
+
+def test_a_preset_on_the_command_line_wins_over_a_file_with_a_defaults_list_and_over_those_that_it_names(tmp_path):
+    (tmp_path / "base.yaml").write_text("optim: {final_lr_ratio: 0.5, beta1: 0.5}")
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [raymoe, base, _self_, override optim: finetune]\noptim: {schedule: cosine}\nmodel: {layers: 3}"
+    )
+    assert compose(["optim=wsd"], tmp_path, "mine") == compose(["optim=wsd", "optim.beta1=0.5", "model.layers=3"])
+    config = compose(["model=small", "model.width=64"], tmp_path, "mine")
+    assert (config.model.layers, config.model.width, config.optim.lr) == (8, 64, 5e-5)

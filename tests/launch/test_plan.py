@@ -83,8 +83,8 @@ def test_a_cpu_run_gets_memory_and_traffic_but_no_time(launch):
     ("overrides", "message"),
     [
         ("plan.gpu=H10", "Unknown plan.gpu=H10. Did you mean H100"),
-        ("plan.gpu=4090", "Unknown plan.gpu=4090.* set plan.tflops"),
-        ("plan.link=infiniband400", "Did you mean IB400"),
+        ("plan.gpu=4090", "Unknown plan.gpu=4090. The names .* set plan.tflops"),
+        ("plan.link=infiniband400", "infiniband400. The names are .*IB400"),
         ("plan.gpus=H100", "Did you mean plan.gpu\\?"),
         ("gpu=H100", "Did you mean plan.gpu\\?"),
         ("plan.gpu", "Write KEY=VALUE"),

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import socket
+import sys
 from unittest import mock
 
 import psutil
@@ -18,7 +19,10 @@ from wandb.cli.cli import cli
 from raymoe.config import Config
 from raymoe.run.folder import open_run
 from raymoe.train.events import Logged, Notice, Started
+from raymoe.train.standalone import print_event
 from raymoe_launch import submit, tracking
+from raymoe_launch.cli import main
+from raymoe_launch.compose import compose
 from raymoe_launch.train import Terminal, advise
 from tests.launch.commands import TEXT, environment, eventually, read_wandb
 from tests.launch.wandb_server import WandbServer
@@ -307,3 +311,30 @@ def test_a_layers_list_of_loads_is_a_histogram(run):
     histogram = {name.removeprefix("layer0/load."): value for name, value in entry["item"].items()}
     assert (histogram["_type"], histogram["bins"][::32]) == ("histogram", [0, 200])
     assert [count for count in histogram["values"] if count] == [1, 2, 1]
+
+
+@pytest.mark.slow
+def test_wandbs_variables_name_the_run_unless_a_key_does(opened, tmp_path):
+    given = {"PROJECT": "mine", "ENTITY": "us", "NAME": "${x}", "RUN_GROUP": "g", "TAGS": "a,b", "NOTES": "n"}
+    given = {f"WANDB_{name}": value for name, value in given.items()}
+    os.environ.update(given, WANDB_MODE="offline", WANDB_RUN_ID="other")
+    assert given.items() <= submit.keys().items()
+    keys = compose(["wandb.project=raymoe", "wandb.name=own"]).wandb
+    assert (keys.project, keys.name, keys.group) == ("raymoe", "own", "g")
+    with open_run(compose(["data.path=text", "run.dir=run"])) as run:
+        assert track(run, {"step": 1, "loss": 2.0})[0].startswith("WANDB_RUN_ID is not used")
+    named = read_wandb(run.scratch)["run"][0]
+    found = [named[name] for name in ("project", "entity", "display_name", "run_group", "tags", "notes", "run_id")]
+    assert found == ["mine", "us", "${x}", "g", ["a", "b"], "n", run.id]
+
+
+def test_a_terminal_never_obeys_a_folders_name_or_a_notice(opened, capsys, monkeypatch):
+    title = "\x1b]0;TITLE\x07"
+    with Terminal(opened(title)) as terminal:
+        terminal.show(Notice(title))
+    print_event(Notice(title))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr("raymoe_launch.report.main", lambda words: print(*words))
+    assert main(["report", title]) == 0
+    shown = capsys.readouterr().out
+    assert shown.count(r"\x1b]0;TITLE\x07") == 5 and "\x1b" not in shown

@@ -6,6 +6,7 @@ import enum
 import math
 import operator
 import os
+import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from types import UnionType
@@ -56,15 +57,32 @@ def auto_key(usual: Any, doc: str, **more: Any) -> Any:
 
 
 def unknown_key(name: str, known: Iterable[str]) -> ConfigError:
-    """The error for a key that does not exist, with the nearest one that does."""
-    known = list(known)
-    leaf = name.lower().rpartition(".")[2]
-    nearest = (
-        difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.85)
-        or [candidate for candidate in known if candidate.rpartition(".")[2] == leaf]
-        or difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
-    )
-    return ConfigError(f"Unknown key {name}. Did you mean {nearest[0]}?")
+    return ConfigError(f"Unknown key {name}.{did_you_mean(name, known) or ' `--help` lists the keys.'}")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append, or nothing where no name is a near miss.
+
+    Dotted names are judged by their last part, since a long section would make all of its keys look alike.
+    """
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.lower())
+
+    def likeness(one: str, other: str) -> float:
+        return difflib.SequenceMatcher(None, letters(one), letters(other)).ratio()
+
+    def is_near(name: str) -> bool:
+        (section, _, typed), (its_section, _, leaf) = word.lower().rpartition("."), name.lower().rpartition(".")
+        if letters(word) == letters(name) or letters(typed) == letters(leaf):
+            return True
+        if likeness(typed, leaf) >= 0.8:
+            return section in its_section or likeness(section, its_section) >= 0.8
+        is_slip = sorted(typed) == sorted(leaf) or (len(typed) == len(leaf) and sum(map(operator.ne, typed, leaf)) < 2)
+        return section == its_section and (is_slip or bool(re.match(f"{re.escape(leaf)}[_-]", typed)))
+
+    nearest = max(filter(is_near, known), key=lambda name: likeness(word, name), default=None)
+    return f" Did you mean {nearest}?" if nearest else ""
 
 
 @dataclasses.dataclass

@@ -123,6 +123,13 @@ def typed(name: str, value: Any, keys: Keys) -> Any:
     return str(value) if str in types else value
 
 
+def as_number(word: str) -> int | float | str:
+    """The word itself, unless it is a number by Hydra's grammar, which has no octal, hexadecimal or 1:30."""
+    if not _NUMBER.fullmatch(word):
+        return word
+    return int(word) if re.fullmatch(r"[\d_+-]+", word) else float(word)
+
+
 def spelled(value: Any) -> str:
     """As a user would type it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
@@ -187,9 +194,7 @@ class _Reader:
 def _scalar(token: str) -> Any:
     if token.lower() in ("null", "true", "false"):
         return json.loads(token.lower())
-    if _NUMBER.fullmatch(token):
-        return int(token) if re.fullmatch(r"[\d_+-]+", token) else float(token)
-    return _unquoted(token)
+    return as_number(token) if _NUMBER.fullmatch(token) else _unquoted(token)
 
 
 def _unquoted(token: str) -> str:

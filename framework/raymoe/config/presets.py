@@ -19,6 +19,11 @@ def displaced(given: Mapping[str, Any]) -> set[str]:
     return {name for name in (*STANDS_FOR, *STANDS_FOR.values()) if STANDS_FOR.get(name, name) in meant} - given.keys()
 
 
+def is_whole(values: Mapping[str, Any], keys: Keys) -> bool:
+    """Whether these are a whole config's, as a run's config.yaml has them, so that nobody chose each one."""
+    return len(values) > len(keys) / 2
+
+
 def presets_folder() -> Path:
     if importlib.util.find_spec("raymoe_configs"):
         return Path(str(importlib.resources.files("raymoe_configs")))

@@ -109,10 +109,10 @@ class WandbConfig(Section):
         " is offline where there is no key.",
         choices=("online", "offline", "disabled"),
     )
-    project: str = key("raymoe", "The W&B project.")
+    project: str = key("raymoe", "The W&B project. The default gives way to `WANDB_PROJECT`, or to your W&B settings.")
     entity: str | None = key(None, "The W&B team or user. `null` is that of your W&B settings, or of the key.")
-    name: str | None = key(None, "The run's name in W&B. `null` is the name of its folder.")
-    group: str | None = key(None, "The run's group in W&B. In a sweep, `null` is the name of the sweep's folder.")
+    name: str | None = key(None, "The run's name in W&B. `null` is `WANDB_NAME`, or its folder's.")
+    group: str | None = key(None, "The run's group in W&B. `null` is `WANDB_RUN_GROUP`, or a sweep's folder.")
 
 
 @dataclass

@@ -1,13 +1,12 @@
 """The keys that describe the hardware, and how much of its peak a run is assumed to get."""
 
-import difflib
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar
 
 from raymoe.config import ConfigError
 from raymoe.config.hardware import GPUS, LINKS
-from raymoe.config.keys import Section, key
+from raymoe.config.keys import Section, did_you_mean, key
 
 
 @dataclass
@@ -62,8 +61,7 @@ def _named(leaf: str, given: str, known: Collection[str], figures: str) -> str:
     names = {name.lower(): name for name in known}
     if given.lower() in names:
         return names[given.lower()]
-    (nearest,) = difflib.get_close_matches(given.lower(), names, n=1, cutoff=0)
     raise ConfigError(
-        f"Unknown plan.{leaf}={given}. Did you mean {names[nearest]}? The names are {', '.join(known)}."
+        f"Unknown plan.{leaf}={given}.{did_you_mean(given, known)} The names are {', '.join(known)}."
         f" For other hardware, set plan.{figures}."
     )

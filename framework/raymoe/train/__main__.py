@@ -5,7 +5,7 @@ import sys
 from raymoe.config import Config, ConfigError, RaymoeError
 from raymoe.config.overrides import parse_overrides, split
 from raymoe.config.presets import GROUPS, with_presets
-from raymoe.output import expendable_output
+from raymoe.output import expendable_output, tell
 from raymoe.run.derived_keys import derive_keys
 from raymoe.signals import Signals
 from raymoe.train import train
@@ -28,5 +28,5 @@ if __name__ == "__main__":
         try:
             train(parse(sys.argv[1:]))
         except RaymoeError as error:
-            print(f"Error: {error}", file=sys.stderr)
+            tell(f"Error: {error}")
             sys.exit(2 if isinstance(error, ConfigError) else 1)

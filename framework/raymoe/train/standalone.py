@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from raymoe.config import Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.hardware import prefer_expandable_segments
-from raymoe.output import write
+from raymoe.output import escaped, write
 from raymoe.run.folder import Run, open_run
 from raymoe.signals import KEYBOARD, Interrupted, Signals
 from raymoe.train.events import Event, GuardedReport, Logged, Notice, Report, Started
@@ -118,4 +118,4 @@ def print_event(event: Event) -> None:
             line = "  ".join([f"step {record['step']}", *(f"{name} {record[name]:.6g}" for name in shown)])
         case Notice(text):
             line = text
-    write(sys.stdout, f"{line}\n")
+    write(sys.stdout, f"{escaped(line)}\n")
