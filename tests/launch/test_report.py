@@ -393,6 +393,7 @@ def test_settings_are_ranked_and_drawn_by_the_mean_of_their_finished_seeds(finis
     assert curves.texts("span")[:4] == [*names, "optim.lr=0.3 (running)"]
     np.testing.assert_allclose(curves.drawn("path")[-1], [(10, 4), (20, 9.5 / 3)], atol=0.04)
     np.testing.assert_allclose(curves.drawn("polygon")[-1], [(10, 3), (20, 3), (20, 3.5), (10, 5)], atol=0.04)
+    np.testing.assert_allclose(curves.drawn("polygon", 1)[0], [(30, 1), (30, 5)], atol=0.04)
     assert page.texts("h1")[1] == "Best seed of the best setting: optim.lr=0.2 seed=0 train.steps=30"
     rows = {tuple(row[2:4]): row[4:6] for row in page.section("Trials").rows}
     assert rows["0.3", "0"] == ["20", "running"] and rows["0.2", "3"] == ["20", "failedTraceback ... It diverged."]
@@ -402,7 +403,8 @@ def test_of_a_search_every_trial_is_listed_and_the_best_are_drawn_under_short_na
     rates = (10 ** np.random.default_rng(0).uniform(-6, -2, 40)).tolist()
     write_sweep(tmp_path, finished, [({"optim.lr": rate}, "finished", [3, 1 + rate]) for rate in rates])
     page = report(capsys, tmp_path, "tokens=0")
-    assert [float(row[2]) for row in page.section("Trials").rows] == sorted(rates)
+    assert [float(row[2]) for row in page.section("Trials").rows] == pytest.approx(sorted(rates), rel=0.005)
+    assert all(f'title="{rate}"' in page.source for rate in rates)
     names = [f"{rank}. optim.lr={rate:.3g}" for rank, rate in enumerate(sorted(rates)[:8], 1)]
     assert page.section("Curves").texts("span")[:8] == names and len(page.drawn("path")) == 8
 
@@ -420,7 +422,7 @@ def test_a_sweeps_page_ranks_its_trials_and_overlays_their_curves(text, tmp_path
     assert [row[:5] for row in page.section("Trials").rows] == [
         ["1", f"{losses[0.02]:.4f}", "0.02", "4", "finished"],
         ["2", f"{losses[0.0001]:.4f}", "0.0001", "4", "finished"],
-        ["-", "-", HOSTILE, "0", "failed" + HOSTILE],
+        ["-", "-", HOSTILE, "-", "failed" + HOSTILE],
     ]
-    assert page.texts("svg")[:3] == ["2. optim.lr=0.00011. optim.lr=0.02"] * 3 and "Over the seeds" not in page.source
+    assert page.texts("svg")[:4] == ["2. optim.lr=0.00011. optim.lr=0.02"] * 4 and "Over the seeds" not in page.source
     assert page.texts("h1")[1] == "Best trial: optim.lr=0.02" and page.texts("kbd")

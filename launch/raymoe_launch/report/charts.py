@@ -92,7 +92,7 @@ def share(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{short(1000 * seconds, 3)} ms" if 0 < seconds < 1 else f"{short(seconds, 3)} s"
+    return f"{short(round(1000 * seconds, 2), 3)} ms" if 0 < seconds < 1 else f"{short(seconds, 3)} s"
 
 
 def bar(length: float, colour: str) -> Markup:

@@ -90,7 +90,7 @@ def _last(curve: Curve) -> str:
 
 def _described(config: Config) -> str:
     model, moe = config.model, config.model.moe
-    parts = [f"{model.layers} layers of width {model.width}"]
+    parts = [f"{model.layers} layer{'s' * (model.layers != 1)} of width {model.width}"]
     if model.custom:
         parts = [model.custom[TARGET]]
     elif model.moe_layers:
@@ -231,6 +231,6 @@ def preferences(trained: "TrainedModel", tokens: int) -> Markup:
         layers.append(tag("details", tag("summary", title), tag("div.experts", *rows), open=is_open))
     about = (
         f"From {requests.tokens:,} held-out tokens at step {trained.step:,}: each expert, its share of the requests,"
-        " and the tokens that choose it most surely. The darker a token, the more of its occurrences came here."
+        " and the tokens that choose it most surely. The bluer a token, the more of its occurrences came here."
     )
     return section(TITLE, about, *layers)

@@ -107,7 +107,8 @@ class SweepPage:
             about += f"The best {len(drawn)} of {len(self._settings):,} are drawn."
         start = min(starts, default=0)
         charts = [chart(title, lines[name], start=start, named=False) for name, title in CHARTS.items()]
-        return section("Curves", about.strip(), legend(drawn), tag("div.charts.tall", *charts))
+        charts.insert(1, _second_half(lines["val_loss"], start))
+        return section("Curves", about.strip(), legend(drawn), tag("div.charts.wide.tall", *charts))
 
     def _settings_table(self) -> Markup:
         keys, rows = sorted({key for setting in self._settings for key in setting.keys}), []
@@ -117,11 +118,11 @@ class SweepPage:
             mean, lowest, highest = map(_loss, figures)
             deviation = _loss(statistics.stdev(losses) if len(losses) > 1 else None)
             place, values = self._rank(rank if losses else None, setting.furthest), _values(setting.keys, keys)
-            seeds = tag("span.alarm" if any(trial.error for trial in trials) else "span", _statuses(trials))
+            seeds = tag("span.status" + ".alarm" * any(trial.error for trial in trials), _statuses(trials))
             rows.append((place, mean, deviation, *values, seeds, lowest, highest))
-        heads = ("Rank", "Mean", "Deviation", *keys, "Seeds", "Lowest", "Highest")
+        heads = ("Rank", "Mean loss", "Deviation", *keys, "Seeds", "Lowest", "Highest")
         about = "The last validation loss of each setting's finished seeds, and their sample standard deviation."
-        return section("Over the seeds", about, table(heads, rows, numeric=("Mean", "Deviation", "Lowest", "Highest")))
+        return section("Over the seeds", about, table(heads, rows, numeric=(*heads[1:3], *heads[-2:])))
 
     def _trials_table(self) -> Markup:
         keys = swept_keys(self._trials)
@@ -130,9 +131,9 @@ class SweepPage:
                 self._rank(rank if trial.status == "finished" else None, [trial]),
                 _loss(trial.val_loss),
                 *_values(trial.overrides, keys),
-                f"{trial.step or 0:,}",
+                "-" if trial.step is None else f"{trial.step:,}",
                 tag("span.alarm" if trial.error else "span", trial.status, tag("small.error", _cause(trial))),
-                tag("small", trial.folder),
+                tag("small", "" if trial.step is None else trial.folder),
             )
             for rank, trial in enumerate(self._trials, 1)
         ]
@@ -151,6 +152,15 @@ def over_seeds(name: str, curves: list[Curve], colour: str) -> Line:
     steps = functools.reduce(np.intersect1d, [curve.steps for curve in curves])
     values = np.stack([curve.values[curve.steps.searchsorted(steps)] for curve in curves])
     return Line(name, Curve(steps, (values / len(curves)).sum(0)), colour, (values.min(0), values.max(0)))
+
+
+def _second_half(lines: list[Line], start: int) -> Markup:
+    """The best settings lie too close together for an axis that shows the first steps' losses."""
+    middle, cut = (start + max([start, *(int(step) for line in lines for step in line.curve.steps[-1:])])) // 2, []
+    for name, curve, colour, band in lines:
+        kept = curve.steps >= middle
+        cut.append(Line(name, Curve(curve.steps[kept], curve.values[kept]), colour, tuple(each[kept] for each in band)))
+    return chart("Validation loss, second half", cut, start=middle, named=False)
 
 
 def _by_setting(trials: Iterable[Trial]) -> list[Setting]:
@@ -172,7 +182,7 @@ def _rounded(value: str) -> str:
 
 
 def _values(overrides: dict[str, str], keys: list[str]) -> list[Markup]:
-    return [tag("code", overrides.get(key, "-")) for key in keys]
+    return [tag("code", _rounded(overrides.get(key, "-")), title=overrides.get(key)) for key in keys]
 
 
 def _loss(value: float | None) -> str:
