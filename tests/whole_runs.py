@@ -15,8 +15,8 @@ from tests.runs import small
 RESULT = ("step", "loss", "aux_loss", "grad_norm", "lr", "val_loss")
 
 
-class Crash(Exception):
-    pass
+class Crash(BaseException):
+    """Ends a run at once, where an Exception in `report` would make it save."""
 
 
 def run(text, folder, changes=(), crash_at=None):

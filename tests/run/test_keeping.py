@@ -49,6 +49,22 @@ def test_a_healthy_checkpoint_outlives_a_divergence_and_the_run_goes_on_from_it(
     assert read_run(tmp_path).earlier == [{"step": 2, "keys": {"optim.lr": 3e-3, "train.steps": 2}}]
 
 
+@pytest.mark.parametrize(("rate", "precision"), [(1e30, "fp32"), (1e30, "fp64"), (1e3, "fp32")])
+def test_a_last_update_that_blows_the_weights_up_fails_the_run(text, tmp_path, rate, precision):
+    keys = EACH_STEP | {"train.precision": precision}
+    run(text, tmp_path, keys | {"train.steps": 2})
+    with pytest.raises(TrainingError, match=r"diverged in the last update.*healthy checkpoint of step 2"):
+        run(text, tmp_path, keys | {"train.steps": 3, "optim.lr": rate})
+    assert saved_steps(tmp_path) == [1, 2]
+
+
+def test_a_run_that_only_ends_poorly_is_saved_with_a_notice(text, tmp_path):
+    (tmp_path / "other.txt").write_text("0123456789" * 9)
+    keys = EACH_STEP | {"train.steps": 4, "optim.lr": 1.0, "data.validation": str(tmp_path / "other.txt")}
+    assert "no better than a blind guess, which scores 5.545" in notices(run(text, tmp_path / "run", keys))
+    assert read_run(tmp_path / "run").finished
+
+
 def test_a_run_that_diverges_from_its_first_step_starts_again(text, tmp_path):
     with pytest.raises(TrainingError, match="starts again"):
         run(text, tmp_path, EACH_STEP | {"optim.lr": 1e30, "train.steps": 40})
@@ -60,7 +76,8 @@ def test_a_run_that_diverges_from_its_first_step_starts_again(text, tmp_path):
 
 def test_a_fork_takes_the_rate_that_trained_its_checkpoint_and_says_if_that_cannot_train(text, tmp_path):
     run(text, tmp_path / "parent", EACH_STEP | {"train.steps": 2, "optim.lr": 0.01})
-    run(text, tmp_path / "parent", EACH_STEP | {"train.steps": 3, "optim.lr": 1e30})
+    with pytest.raises(Crash):
+        run(text, tmp_path / "parent", EACH_STEP | {"train.steps": 9, "optim.lr": 1e30}, crash_at=4)
     keys = EACH_STEP | {"train.steps": 20, "run.fork_from": str(tmp_path / "parent")}
     with pytest.raises(TrainingError, match="Fork an earlier checkpoint"):
         run(text, tmp_path / "dead", keys | {"optim.lr": 1e-4})

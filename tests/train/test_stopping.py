@@ -73,9 +73,10 @@ def lose_the_log():
     raise BrokenPipeError
 
 
-def test_a_lost_log_in_report_comes_after_a_save_also_off_the_main_thread(text, tmp_path):
-    with ThreadPoolExecutor(1) as pool, pytest.raises(BrokenPipeError):
-        pool.submit(train_until, text, tmp_path, lose_the_log).result()
+@pytest.mark.parametrize(("fail", "error"), [(lose_the_log, BrokenPipeError), (lambda: {}["loss"], KeyError)])
+def test_an_error_in_report_comes_after_a_save_also_off_the_main_thread(text, tmp_path, fail, error):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(error):
+        pool.submit(train_until, text, tmp_path, fail).result()
     assert saved_steps(tmp_path) == [3]
 
 

@@ -39,21 +39,18 @@ Report = Callable[[Event], None]
 
 
 class GuardedReport:
-    """Once training has begun, holds the first OSError back. Its owner then stops the run, which saves.
-
-    Any other exception passes at once: it is how a caller rejects a step, which must then not become the checkpoint.
-    """
+    """Once training has begun, holds the first error back. Its owner then stops the run, which saves."""
 
     def __init__(self, report: Report) -> None:
         self._report, self._begun = report, False
-        self.error: OSError | None = None
+        self.error: Exception | None = None
 
     def __call__(self, event: Event) -> None:
         if self.error is not None:
             return
         try:
             self._report(event)
-        except OSError as error:
+        except Exception as error:
             if not self._begun:
                 raise
             self.error = error

@@ -29,6 +29,8 @@ from raymoe.train.metrics import Speed, count_parameters, mean_losses, step_metr
 from raymoe.train.parallelize import check_model_keys
 from raymoe.train.trainer import Diverged, Trainer
 
+BLOWN_UP = 10  # times the last step's loss, or a blind guess's if that is higher
+
 
 def run_worker(
     run: Run,
@@ -134,8 +136,8 @@ def _steps(
             report(Logged(record))
         progress.stopped = callbacks.state.stopping and step < config.train.steps
         last = progress.stopped or step == config.train.steps
-        if last and skipped and not is_sane(val_loss, config.model.vocab):
-            raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
+        if last and val_loss is not None and not is_sane(val_loss, config.model.vocab):
+            report(_poor_end(metrics["loss"], val_loss, config.model.vocab, skipped))
         final = last or stopping > 0
         if final or skipped < 2:  # a streak would push healthy checkpoints out, with the same weights each time
             trainer.meter.switch("saving")
@@ -145,6 +147,16 @@ def _steps(
                 checkpoints.wait()
                 callbacks.notify("on_save", metrics or step_metrics(result, config, layout), str(folder))
     return record
+
+
+def _poor_end(loss: float, val_loss: float, vocab: int, skipped: int) -> Notice:
+    """No step follows the last to show that its update blew the weights up. Overfitting only gets a notice."""
+    if skipped:
+        raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
+    guess, losses = math.log(vocab), f"val_loss is {val_loss:.4g}, after a loss of {loss:.4g}"
+    if not (2 * guess <= val_loss < BLOWN_UP * max(loss, guess) or math.isclose(val_loss, loss, rel_tol=1e-6)):
+        raise Diverged(f"The weights have diverged in the last update: {losses}. Try a lower optim.lr.")
+    return Notice(f"The run ends no better than a blind guess, which scores {guess:.4g}: {losses}.")
 
 
 def _way_on(run: Run, healthy: int, at_once: bool) -> str:
