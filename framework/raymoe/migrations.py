@@ -4,11 +4,15 @@ A migration works on plain data, and spells out what the old version meant. It u
 classes, which may change. A file is migrated as it is read, and stays as it was on the disk.
 """
 
+import dataclasses
 import io
 import json
 import pickle
+import reprlib
+import typing
 import zlib
 from collections.abc import Callable
+from types import UnionType
 from typing import Any, Literal
 
 from raymoe.config import ConfigError
@@ -21,7 +25,10 @@ Migration = Callable[[Content, StoragePath], Content]
 
 def read_stored(file: StoragePath, kind: Kind) -> Content:
     """In the newest version. Raises ConfigError if the file is too new, and OSError or ValueError if it is damaged."""
-    content = json.loads(file.read_bytes())
+    try:
+        content = json.loads(file.read_bytes())
+    except RecursionError:
+        raise ValueError(f"{file.name} is nested too deeply") from None
     if not isinstance(content, dict) or type(version := content.get("format")) is not int or version < 1:
         raise ValueError(f"{file.name} has no format number")
     if version > newest(kind):
@@ -35,6 +42,34 @@ def read_stored(file: StoragePath, kind: Kind) -> Content:
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{file.name} is not of format {version}: {error!r}") from error
     return content
+
+
+def typed(kind: Any, value: Any, name: str) -> Any:
+    """Plain data as the annotation or the dataclass `kind` describes it. Raises ValueError, naming what does not fit.
+
+    A file without a checksum may have been edited, and a wrong type would fail far from it, or not at all.
+    """
+    outer, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if outer is UnionType:  # only `X | None`
+        return None if value is None else typed(inner[0], value, name)
+    if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+        try:
+            return kind(**{key: typed(kinds.get(key, Any), each, key) for key, each in value.items()})
+        except TypeError as error:  # a field is missing, or unknown
+            raise ValueError(f"{name}: {error}") from None
+    if outer is dict and isinstance(value, dict):
+        return {key: typed(inner[1], each, key) for key, each in value.items()}
+    if outer in (list, tuple) and isinstance(value, list | tuple):
+        items = inner[:1] * len(value) if outer is list or inner[-1] is ... else inner
+        if len(items) == len(value):
+            return outer(typed(item, each, name) for item, each in zip(items, value, strict=True))
+    elif type(value) in (int, bool) and kind in (int, float):
+        if type(value) is int and value >= 0:  # all are counts
+            return value
+    elif kind is Any or isinstance(value, outer):
+        return value
+    raise ValueError(f"{name} cannot be {reprlib.repr(value)}")
 
 
 def encode_stored(kind: Kind, content: Content) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any
 from raymoe.config import Config, ConfigError, TrainingError
 from raymoe.config.keys import AUTO, Role
 from raymoe.config.overrides import spelled
-from raymoe.migrations import read_stored, write_stored
+from raymoe.migrations import read_stored, typed, write_stored
 from raymoe.run.folder import check_finished
 from raymoe.run.keys import as_begun, changed_keys, decides_result, fill_auto, resolve_auto, with_absolute_paths
 from raymoe.run.lock import RunLock
@@ -160,7 +160,7 @@ def read_sweep(sweep_dir: StoragePath) -> tuple[dict[str, Any], list[Trial]] | N
         return None
     try:
         record = read_stored(file, "sweep")
-        trials = [Trial(**trial) for trial in record["trials"]]
+        trials = typed(list[Trial], record["trials"], "trials")
         if stray := [trial.folder for trial in trials if not re.fullmatch(r"\w[\w.,=+-]*", trial.folder)]:
             raise ValueError(f"{stray[0]!r} is not a trial's folder")
         return dict(record["auto"]), _ranked(trials)

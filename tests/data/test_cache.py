@@ -116,6 +116,15 @@ def test_a_damaged_cache_is_rebuilt(corpus_of, cache, tmp_path, monkeypatch, nam
     assert contents(prepare_corpus(DataConfig(path=str(tmp_path / "text.txt")), cache)) == whole
 
 
+@pytest.mark.parametrize("change", [{"responses_digest": None}, {"largest_id": "7"}, {"skipped": -1}, {"reader": []}])
+def test_a_cache_whose_manifest_is_json_and_wrong_is_rebuilt(corpus_of, change):
+    raw = samples.pairs([("a", "b"), ("c", "d")])
+    corpus = corpus_of(raw, "a.jsonl", vocab=256, **samples.PAIRS)
+    manifest = folder_of(corpus) / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    assert corpus_of(raw, "a.jsonl", vocab=256, **samples.PAIRS) == corpus
+
+
 def test_a_newer_format_is_refused_and_kept(corpus_of):
     manifest = folder_of(corpus_of(TEXT)) / "manifest.json"
     manifest.write_text('{"format": 3}')

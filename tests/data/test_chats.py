@@ -279,3 +279,11 @@ def test_rows_hold_each_conversation_once_and_whole_or_cut_at_the_end(
             pads.append(batch.padding.mean())
     assert sorted(found) == sorted(each for each in expected if any(each[1]))
     assert (len(pads) < len(found) and np.mean(pads) < 0.15) if packing else len(pads) == len(found)
+
+
+@pytest.mark.parametrize("template", [7, {"default": None}, [{"name": "default"}], ["{{ a }}"]])
+def test_a_template_that_is_no_text_is_refused(corpus_of, tmp_path, template):
+    raw, folder = chats.jsonl(chats.conversations(2)), chats.save_tokenizer(tmp_path, template)
+    for key, given in ("tokenizer", folder), ("chat_template", f"{folder}/tokenizer_config.json"):
+        with pytest.raises(ConfigError, match=f"data.{key}={given} has a chat_template that is neither text nor"):
+            corpus_of(raw, "a.jsonl", **{key: given})

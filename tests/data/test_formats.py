@@ -74,6 +74,29 @@ def test_a_file_that_is_cut_short_is_refused(corpus_of, name):
         corpus_of(FORMS[name][:-9], name)
 
 
+@pytest.mark.parametrize(("name", "pack"), [("a.jsonl.xz", lzma.compress), ("a.jsonl.bz2", bz2.compress)])
+@pytest.mark.parametrize("chunk", [1, 1 << 18])
+def test_no_stream_after_the_first_is_lost_in_silence(corpus_of, monkeypatch, name, pack, chunk):
+    """pbzip2 and `cat` make several, and xz may pad them."""
+    monkeypatch.setattr("raymoe.data.text.CHUNK", chunk)
+    stream = pack(LINES)
+    assert samples.cached_documents(corpus_of((stream + bytes(8)) * 2 + stream, name)) == documents(*TEXTS * 3)
+    for at in 0, 40:
+        with pytest.raises(ConfigError, match="is cut short, damaged or not"):
+            corpus_of(stream + stream[:at] + b"?" + stream[at + 1 :] + stream, name)
+
+
+def test_a_bad_offset_in_an_arrow_file_does_not_abort_the_process(corpus_of):
+    raw = feather([{"text": text} for text in ("ab", "cd", "ef")], compression="uncompressed")
+    with pytest.raises(ConfigError, match="is cut short, damaged or not Arrow"):
+        corpus_of(raw.replace(struct.pack("<4i", 0, 2, 4, 6), struct.pack("<4i", 0, 5, 4, 6)), "a.feather")
+
+
+def test_a_npy_header_that_numpy_cannot_parse_is_refused(corpus_of):
+    with pytest.raises(ConfigError, match=r"a\.npy cannot be read as tokens"):
+        corpus_of(npy(IDS).replace(b"), }", b"   }"), "a.npy")
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_an_array_gives_what_json_loads_however_it_is_read_in_parts(corpus_of, monkeypatch, seed):
     rng = random.Random(seed)

@@ -105,7 +105,7 @@ def header_of(key: str, shard: Path) -> Header | None:
             raise ValueError(f"its header lists {tokens:,} ids, and {left // dtype.itemsize:,} follow. Fetch it again")
     except OSError as error:
         raise unreadable(key, shard, error.strerror) from error
-    except ValueError as error:
+    except Exception as error:  # NumPy parses its header as Python, and lets the parser's errors through
         raise ConfigError(f"{key}: {shard} cannot be read as tokens: {str(error)[:300]}.") from error
     return Header(dtype.name, size)
 

@@ -13,7 +13,7 @@ import numpy as np
 from raymoe.config import ConfigError
 from raymoe.config.data import SETS
 from raymoe.config.keys import AUTO
-from raymoe.migrations import encode_stored, read_stored
+from raymoe.migrations import encode_stored, read_stored, typed
 from raymoe.storage import StoragePath
 
 READER = 2  # it goes up whenever the same files and keys come to give other tokens
@@ -57,10 +57,10 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            return cls(**read_stored(StoragePath(folder / MANIFEST), "tokens"))
+            return typed(cls, read_stored(StoragePath(folder / MANIFEST), "tokens"), MANIFEST)
         except ConfigError as error:
             raise ConfigError(f"data.cache: {error} Or use another data.cache.") from error
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError) as error:
             raise _broken(folder, error) from error
 
     def write(self, folder: Path) -> None:
@@ -222,19 +222,16 @@ class Corpus:
 
     @classmethod
     def from_record(cls, record: dict[str, Any], root: Path) -> Self:
-        def part(fields: dict[str, Any]) -> Part:
-            if not fields["folder"].isalnum():
-                raise ValueError(f"{fields['folder']!r} is not the name of a cache folder")
-            pairs: dict[str, Any] = {name: tuple(map(tuple, fields[name])) for name in ("shards", "kept")}
-            return dataclasses.replace(Part(**fields), manifest=Manifest(**fields["manifest"]), **pairs)
-
         try:
-            parts, validation, sets = (tuple(map(part, record[name])) for name in ("parts", "validation", "sets"))
-            datasets = tuple(DatasetPart(**each) for each in record["datasets"])
-            corpus = dataclasses.replace(cls(Path(root), **record), sets=sets, datasets=datasets, opened=())
-            return dataclasses.replace(corpus, parts=parts, weights=tuple(record["weights"]), validation=validation)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ConfigError(f"The run's record of its token cache is damaged ({error!r}).") from error
+            corpus = typed(cls, record | {"root": Path(root), "opened": ()}, "corpus")
+            for part in corpus.all_parts:
+                if not part.folder.isalnum():
+                    raise ValueError(f"{part.folder!r} is not the name of a cache folder")
+                if part.holdout not in (None, "tail", "spread"):
+                    raise ValueError(f"holdout cannot be {part.holdout!r}")
+        except ValueError as error:
+            raise ConfigError(f"The run's record of its token cache is damaged ({error}).") from error
+        return corpus
 
 
 def _broken(folder: Path, cause: Exception) -> BrokenCacheError:

@@ -347,12 +347,14 @@ class _Builder:
                 key, folder.name, origin, manifest, shards, bool(listed.indexes), kind == TEXT, holdout, kept, prints
             )
 
+        more = [RESPONSES, LEARNED, CONVERSATIONS] if template else [RESPONSES] * bool(listed.source.prompt_field)
+        names = [ENDS] if kind == BIN else [TOKENS, ENDS, *more]
         self.fetch(folder.name)
         part = None
         with contextlib.suppress(BrokenCacheError):
             found = part_of(Manifest.read(folder))
             check_unaltered(found, self.cache)
-            part = found
+            part = found if found.files().keys() >= set(names) else None
         if part:
             self._report_again(part, folder)
             self._check_ids(part, listed)
@@ -362,8 +364,6 @@ class _Builder:
                 chunks = scan_indexed(content.extents, dtype, listed.indexes)
             else:
                 chunks = scan_flat(ids, dtype, eos) if kind == BIN else self._reporting(self.tokenize(job), folder)
-            more = [RESPONSES, LEARNED, CONVERSATIONS] if template else [RESPONSES] * bool(listed.source.prompt_field)
-            names = [ENDS] if kind == BIN else [TOKENS, ENDS, *more]
             with building(folder) as staging:
                 with Progress(f"{'Checking' if kind == BIN else 'Tokenising'} {key}", content.size) as progress:
                     part = part_of(write_chunks(chunks, staging, dtype, names, progress))
@@ -389,7 +389,7 @@ class _Builder:
         if part.manifest.skipped and folder not in self._reported:
             self._reported.add(folder)
             file, unknown = folder / SKIPPED, itertools.repeat(f"{part.key}: a record was bad when it was tokenised.")
-            reports = file.read_text("utf-8").splitlines() if file.is_file() else []
+            reports = file.read_text("utf-8", "replace").splitlines() if file.is_file() else []
             self._report(itertools.islice(itertools.chain(reports, unknown), part.manifest.skipped))
 
     def _report(self, reports: Iterable[str]) -> None:

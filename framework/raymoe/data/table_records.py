@@ -56,7 +56,7 @@ def _arrow(extent: Extent, wanted: Columns, counter: ByteCounter) -> Iterator[tu
         for whole in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
             counter.size, left = counter.size + min(whole.nbytes, left), max(left - whole.nbytes, 0)
             batch = whole.select(columns)
-            batch.validate()
+            batch.validate(full=True)  # a bad offset would abort the process
             for at in range(0, len(batch), BATCH_ROWS):
                 yield row + at, batch.slice(at, BATCH_ROWS)
             row += len(batch)

@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -121,8 +121,39 @@ def _unpacked(packed: BinaryIO, compression: str) -> tuple[Any, type[Exception]]
     if compression == "zstd":
         zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
         return zstd.open(packed, options={zstd.DecompressionParameter.window_log_max: LARGEST_WINDOW}), zstd.ZstdError
-    library = importlib.import_module("lzma" if compression == "xz" else "bz2")  # a Python may be built without them
-    return library.open(packed), getattr(library, "LZMAError", OSError)
+    if compression == "xz":
+        import lzma  # a Python may be built without these two
+
+        return _Streams(packed, lzma.LZMADecompressor), lzma.LZMAError
+    import bz2
+
+    return _Streams(packed, bz2.BZ2Decompressor), OSError
+
+
+class _Streams(io.RawIOBase):
+    """All of a file's streams. After the first, `lzma.open` and `bz2.open` end silently at damage or at padding."""
+
+    def __init__(self, packed: BinaryIO, decompressor: Callable[[], Any]) -> None:
+        self._packed, self._decompressor, self._stream = packed, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = b""
+        while not content:
+            block = b""
+            if self._stream.eof:
+                block = self._stream.unused_data
+                while not (block := block.lstrip(b"\0")):
+                    if not (block := self._packed.read(CHUNK)):
+                        return 0
+                self._stream = self._decompressor()
+            elif self._stream.needs_input and not (block := self._packed.read(CHUNK)):
+                raise EOFError("it ends inside a stream")
+            content = self._stream.decompress(block, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
 
 class _Window(io.RawIOBase):

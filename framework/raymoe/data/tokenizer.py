@@ -228,14 +228,14 @@ class HubTokenizer(Tokenizer):
 
     @property
     def templates(self) -> dict[str, str]:
-        return _templates_in(self._given, self._settings)
+        return _templates_in(self.name, self._given, self._settings)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id_) for id_ in ids], skip_special_tokens=False)
 
     def files(self) -> dict[str, str]:
         files, settings = {TOKENIZER: self._backend.to_str()}, AS_SAVED | self._settings
-        templates = _templates_in(self._given, {})
+        templates = _templates_in(self.name, self._given, {})
         if templates.keys() - {"default"}:  # the form that needs no subfolder
             settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
         elif templates:
@@ -265,7 +265,7 @@ def load_templates(given: str) -> dict[str, str]:
         elif file.stat().st_size > LARGEST_TEMPLATE:
             raise ValueError(f"it is over the limit of {LARGEST_TEMPLATE:,} bytes")
         elif file.suffix.lower() == ".json":
-            templates = _templates_in({}, json.loads(file.read_text("utf-8-sig")))
+            templates = _templates_in(given, {}, json.loads(file.read_text("utf-8-sig")))
         else:
             templates = {"default": file.read_text("utf-8-sig")}
     except ConfigError as error:
@@ -277,14 +277,20 @@ def load_templates(given: str) -> dict[str, str]:
     return templates
 
 
-def _templates_in(files: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
+def _templates_in(tokenizer: str, files: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
     """As in `transformers`, files hide those in the settings."""
     own = {name: text for name, text in files.items() if name.endswith(".jinja")}
     if own or not (given := settings.get("chat_template")):
         return {"default" if name == TEMPLATE else Path(name).stem: text for name, text in own.items()}
-    if isinstance(given, list):
-        return {each["name"]: each["template"] for each in given}
-    return given if isinstance(given, dict) else {"default": given}
+    if isinstance(given, list) and all(isinstance(each, dict) and "name" in each for each in given):
+        given = {str(each["name"]): each.get("template") for each in given}
+    templates = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(text, str) for text in templates.values()):
+        raise ConfigError(
+            f"data.tokenizer={tokenizer} has a chat_template that is neither text nor a list of named templates."
+            " Set data.chat_template to a .jinja file."
+        )
+    return templates
 
 
 def _has_templates(files: dict[str, str]) -> bool:

@@ -140,7 +140,7 @@ def parse(line: bytes) -> Record:
     """Empty for a line that is blank, cut by a crash, or still being written."""
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) and isinstance(record.get("step"), int) else {}
 
@@ -154,7 +154,10 @@ def _summary(record: Record) -> Record:
 
 
 def _is_within(entry: Record, length: int) -> bool:
-    return entry.get("format") == INDEX_FORMAT and entry["end"] <= length
+    match entry:
+        case {"format": found, "start": int(), "end": int(end), "record": {"step": int()}}:
+            return found == INDEX_FORMAT and end <= length
+    return False
 
 
 def _summaries(file: Parts, start: int, end: int) -> Iterator[Summary]:

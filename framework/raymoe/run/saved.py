@@ -16,7 +16,7 @@ from raymoe.hf.adoption import adopt
 from raymoe.hf.published import describe
 from raymoe.hf.settings import TokenIds
 from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource, Source
-from raymoe.migrations import read_stored
+from raymoe.migrations import read_stored, typed
 from raymoe.run import token_cache
 from raymoe.run.history import History
 from raymoe.run.store import CheckpointStore, best
@@ -198,12 +198,15 @@ def read_run(location: str | Path | StoragePath, key: str = "run.dir") -> SavedR
 def find_run(folder: StoragePath) -> SavedRun | None:
     try:
         record = read_stored(folder / RECORD, "run")
-        config = Config.from_stored(_moved(record["config"], folder))
+        config = Config.from_stored(_moved(typed(dict[str, Any], record["config"], "config"), folder))
         if not re.fullmatch(r"\w+", record["id"]):  # it names local folders
             raise ValueError("its id is not a word")
-        return SavedRun(
-            config, folder, record["id"], dict(record["corpus"]), list(record["earlier"]), int(record["forked_at"])
-        )
+        earlier = [
+            {"step": typed(int, each["step"], "step"), "keys": typed(dict[str, Any], each["keys"], "keys")}
+            for each in record["earlier"]
+        ]
+        forked_at = typed(int, record["forked_at"], "forked_at")
+        return SavedRun(config, folder, record["id"], dict(record["corpus"]), earlier, forked_at)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
