@@ -88,6 +88,11 @@ def test_the_loss_at_a_vocabulary_of_152k_moves_under_22_gb(apart):
     assert apart(counts.bytes_in_the_loss, 8192, 2048, 151_936).total() < 22e9
 
 
+def test_only_a_vocabulary_that_does_not_align_is_padded(apart):
+    padded = ["constant_pad_nd" in apart(counts.bytes_in_the_loss, 8, 8, vocab) for vocab in (50_257, 50_304)]
+    assert padded == [True, False]
+
+
 @pytest.fixture(scope="module")
 def interpreting(tmp_path_factory):
     two = Workers(2, tmp_path_factory.mktemp("workers"), "spawn")

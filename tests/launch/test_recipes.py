@@ -142,6 +142,7 @@ def test_an_image_is_pinned_is_not_root_and_copies_every_package(kind):
     assert user == "USER 1000:1000"
     (install,) = (line.split() for line in lines if "apt-get install" in line)
     assert {"g++", *["libibverbs1", "ibverbs-providers"] * (kind == "cuda")} <= set(install)
+    assert ('NVIDIA_REQUIRE_CUDA="cuda>=13.0"' in "".join(lines)) == (kind == "cuda")  # which means driver 580
     copied = {source for line in lines if line.startswith("COPY") for source in line.split()[1:-1]}
     assert copied == {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
