@@ -53,10 +53,8 @@ def _checked_messages(given: list[Any]) -> list[Message]:
 
 
 def _alpaca(record: Record) -> list[Message]:
-    question, answer = (
-        text_in(record, ALPACA),
-        "response" if "output" not in record and "response" in record else "output",
-    )
+    question = text_in(record, ALPACA)
+    answer = "response" if "output" not in record and "response" in record else "output"
     if record.get("input") and (more := text_in(record, "input")).strip():
         question = f"{question}\n\n{more}" if question else more
     history = _parsed(record.get("history") or [], list, "its history")

@@ -74,7 +74,7 @@ class OwnDataset:
         return self._fields(index)
 
     @contextlib.contextmanager
-    def _blaming(self, index: int) -> Iterator[None]:
+    def _naming_the_row(self, index: int) -> Iterator[None]:
         try:
             yield
         except (_BadRowError, OSError) as error:
@@ -84,7 +84,7 @@ class OwnDataset:
             raise
 
     def _fields(self, index: int) -> dict[str, np.ndarray]:
-        with self._blaming(index):
+        with self._naming_the_row(index):
             given = self._rows[index]
             if isinstance(given, Mapping) and IDS not in given:
                 raise _BadRowError(f"it has no {IDS}, only {', '.join(map(str, given)) or 'nothing'}. {A_ROW}")
@@ -99,7 +99,7 @@ class OwnDataset:
             return arrays
 
     def _row(self, index: int, fields: dict[str, np.ndarray]) -> Row:
-        with self._blaming(index):
+        with self._naming_the_row(index):
             if fields.keys() != self._names:
                 raise _BadRowError(f"it has {sorted(fields)}, but row 0 has {sorted(self._names)}. Give all the same")
             length = len(fields[IDS])

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -198,20 +198,19 @@ class HubTokenizer(Tokenizer):
         return id_ if isinstance(id_, int) and id_ in self._backend.get_added_tokens_decoder() else None
 
     def encode_bare(self, texts: list[str]) -> list[list[int]]:
-        try:
-            return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
-        except Exception as error:
-            raise ConfigError(f"data.tokenizer={self.name} cannot encode the text: {error}.") from error
+        return [each.ids for each in self._encoded(self._encoder.encode_batch_fast, texts)]
 
     def special_in(self, text: str) -> str | None:
         return next((token for token in self.specials if token in text and token not in self.new_tokens), None)
 
     def encode_with_offsets(self, texts: list[str]) -> list[Encoded]:
+        return [Encoded(each.ids, each.offsets) for each in self._encoded(self._encoder.encode_batch, texts)]
+
+    def _encoded(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
         try:
-            found = self._encoder.encode_batch(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:
             raise ConfigError(f"data.tokenizer={self.name} cannot encode the text: {error}.") from error
-        return [Encoded(each.ids, each.offsets) for each in found]
 
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)

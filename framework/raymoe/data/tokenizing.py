@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -152,6 +152,7 @@ BATCH = 1 << 19  # characters that the tokenizer's threads share
 SEGMENT_COST = 64  # what a segment weighs beside its text, in characters
 AHEAD = 2  # batches that are encoded while the next is read
 NONE = np.zeros(0, np.int64)
+T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -201,7 +202,8 @@ def tokenize_here(job: Job) -> Iterator[Chunk]:
         return
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(AHEAD) as pool:
-        for batch in _batches(segment for extent in job.extents for segment in _segments(job, extent, counter, bad)):
+        segments = (segment for extent in job.extents for segment in _segments(job, extent, counter, bad))
+        for batch in _batches(segments, lambda each: len(each.text) + SEGMENT_COST):
             pending.append(pool.submit(_encode, job, batch, counter.take(), bad.take()))
             if len(pending) > AHEAD:
                 yield pending.popleft().result()
@@ -242,16 +244,10 @@ def _chats(job: Job, template: ChatTemplate, counter: ByteCounter, bad: BadRecor
     def rendered(record: dict[str, object]) -> Rendered:
         return template.render(conversation_in(record, job.fields[0]))
 
-    batch: list[Rendered] = []
-    size = 0
-    for extent in job.extents:
-        for each in read_records(extent, columns_for(job.fields[0]), rendered, counter, bad):
-            batch.append(each)
-            size += sum(len(sample.text) + SEGMENT_COST for sample in each.samples)
-            if size >= BATCH:
-                yield _encode_chats(job, template, batch, counter.take(), bad.take())
-                batch, size = [], 0
-    yield _encode_chats(job, template, batch, counter.take(), bad.take())
+    wanted = columns_for(job.fields[0])
+    chats = (each for extent in job.extents for each in read_records(extent, wanted, rendered, counter, bad))
+    for batch in _batches(chats, lambda each: sum(len(sample.text) + SEGMENT_COST for sample in each.samples)):
+        yield _encode_chats(job, template, batch, counter.take(), bad.take())
 
 
 def _encode_chats(job: Job, template: ChatTemplate, batch: list[Rendered], size: int, bad: tuple[str, ...]) -> Chunk:
@@ -276,12 +272,12 @@ def _segments(job: Job, extent: Extent, counter: ByteCounter, bad: BadRecords) -
     return file_segments(whole, read_whole(extent, counter), job.tokenizer)
 
 
-def _batches(segments: Iterable[Segment]) -> Iterator[list[Segment]]:
-    batch: list[Segment] = []
+def _batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    batch: list[T] = []
     size = 0
-    for segment in segments:
-        batch.append(segment)
-        size += len(segment.text) + SEGMENT_COST
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
         if size >= BATCH:
             yield batch
             batch, size = [], 0

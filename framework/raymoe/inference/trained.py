@@ -137,7 +137,7 @@ def _loaded(
     sizes = list(map(size, blocks))
     places = None if streaming else homes(sizes, size(model) - sum(sizes), device)
 
-    def settle(block: torch.nn.Module) -> None:
+    def place(block: torch.nn.Module) -> None:
         for name, each in block.named_parameters(names[block]):
             if name in narrow:
                 each.requires_grad_(False).data = each.data.bfloat16()
@@ -151,10 +151,10 @@ def _loaded(
         for child in model.children():
             for part in blocks if isinstance(child, torch.nn.ModuleList) else [child]:
                 part.to_empty(device=device)
-                for finish in (tune, settle) if part in blocks else ():
+                for finish in (tune, place) if part in blocks else ():
                     finish(part)
     else:  # it may have buffers that no checkpoint holds
-        give_values(model, config, device, dtype, None, False, settle)
+        give_values(model, config, device, dtype, None, False, place)
     read({name: each for name, each in model_tensors(model).items() if name not in streamed})
     return model
 

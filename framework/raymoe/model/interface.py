@@ -43,6 +43,11 @@ def branches_of(block: nn.Module) -> list[nn.Module]:
     return [block.get_submodule(name) for name in getattr(block, "branches", [""])]
 
 
+def unused_parameters(model: nn.Module, step: int) -> set[Tensor]:
+    """Those that the model says no worker uses in that step."""
+    return getattr(model, "unused_parameters", lambda step: set())(step)
+
+
 def moe_layers(model: nn.Module) -> dict[MoELayer, int]:
     """Each with its number in the metrics: that of its block, where no block has two, or else its own."""
     layers = [module for module in model.modules() if isinstance(module, MoELayer)]

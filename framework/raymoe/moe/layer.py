@@ -1,7 +1,7 @@
 """The MoE layer: remove pads, route, truncate, run the experts, restore pads."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -177,8 +177,7 @@ class MoE(MoELayer):
             raise ConfigError(str(error).replace(MoEConfig.prefix, "")) from None
         if width < 1:
             raise ConfigError(f"width={width} must be at least 1.")
-        if capacity is not None and (capacity < 1 or capacity != int(capacity)):
-            raise ConfigError(f"capacity={capacity} must be a whole number of slots, at least 1, or None for dropless.")
+        check_capacity(capacity)
         self.width, self.capacity = width, capacity
         self._make_router = router
         self.router = build_router(router, width, config, seed=0).to(torch.empty(0).device)
@@ -207,6 +206,30 @@ class MoE(MoELayer):
         self.experts.initialize(derive_seed(seed, "experts"), output_gain)
         if self.shared is not None:
             self.shared.initialize(derive_seed(seed, "shared"), output_gain)
+
+
+def rebalance_layers(
+    layers: Iterable[MoELayer],
+    loads: Iterable[tuple[MoELayer, Tensor]],
+    device: torch.device,
+    sum_over_workers: Callable[[Tensor], object],
+) -> None:
+    """Moves the routers' state by all workers' loads, which take one collective together."""
+    if layers := [layer for layer in layers if layer.router.has_state]:
+        sizes = [layer.router.config.experts for layer in layers]
+        total = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
+        by_layer = dict(zip(layers, total.split(sizes), strict=True))
+        for layer, load in loads:
+            if layer in by_layer:
+                by_layer[layer] += load
+        sum_over_workers(total)
+        for layer, load in by_layer.items():
+            layer.rebalance(load)
+
+
+def check_capacity(capacity: int | None) -> None:
+    if capacity is not None and (capacity < 1 or capacity != int(capacity)):
+        raise ConfigError(f"capacity={capacity} must be a whole number of slots, at least 1, or None for dropless.")
 
 
 class AuxLoss(nn.Module):

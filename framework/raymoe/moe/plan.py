@@ -50,9 +50,8 @@ def plan_routes(expert_ids: Tensor, experts: int, served: Tensor | None = None) 
     """
     wanted, top_k = expert_ids.flatten(), expert_ids.shape[1]
     wanted = wanted if served is None else wanted.masked_fill(~served.flatten(), experts)
-    request = wanted.to(torch.int16 if experts < 2**15 else torch.int32).argsort(
-        stable=True
-    )  # fewer passes of a radix sort
+    narrow = torch.int16 if experts < 2**15 else torch.int32  # fewer passes of a radix sort
+    request = wanted.to(narrow).argsort(stable=True)
     return RoutingPlan(request // top_k, count(wanted, experts + 1)[:-1], top_k, served is not None), request
 
 

@@ -72,9 +72,9 @@ def _softmax(logits: Tensor, targets: Tensor, vocab: int, train: bool) -> tuple[
     logits[:, vocab:] = -torch.inf
     logits = logits.log_softmax(-1, dtype=torch.promote_types(dtype, torch.float32))
     loss = -logits.gather(1, targets[:, None]).sum()
-    return loss, logits.exp_().scatter_add_(1, targets[:, None], loss.new_full((len(logits), 1), -1)).to(
-        dtype
-    ) if train else logits
+    if train:
+        logits = logits.exp_().scatter_add_(1, targets[:, None], loss.new_full((len(logits), 1), -1)).to(dtype)
+    return loss, logits
 
 
 def _fused_softmax(logits: Tensor, targets: Tensor, vocab: int, train: bool) -> tuple[Tensor, Tensor]:

@@ -166,10 +166,8 @@ class NativeMixing(torch.autograd.Function):
         call, (mixed, _, *tensors) = ctx.call, (saved := ctx.saved_tensors)
         if torch.is_grad_enabled():
             return None, *backward_through(lambda *given: call.plain(*given).reshape(grad.shape), tensors, grad)
-        grad, grads = (
-            grad.resolve_neg().contiguous(),
-            [each.new_empty(each.shape) for each in tensors[: -2 if call.eps else None]],
-        )
+        grad = grad.resolve_neg().contiguous()
+        grads = [each.new_empty(each.shape) for each in tensors[: -2 if call.eps else None]]
         parts = call.split(*grads)
 
         def work(rows: list[int]) -> Tensor:
@@ -196,10 +194,8 @@ def _runner(name: str, call: Native, mixed: Tensor, log_total: Tensor, *tensors:
     assert earliest is None or earliest.shape == (batch, length)
     assert call.rotary is None or call.rotary.cos.shape == (length, 1, width)
     sizes = length, heads, k.shape[2], width, float(call.rules.scale or width**-0.5), float(call.eps or 0)
-    constants, scratch = (
-        (*sizes, *(call.rotary or (None, None)), *norms),
-        mixed.new_zeros(length * (4 * width + 2 * QUERIES)),
-    )
+    constants = *sizes, *(call.rotary or (None, None)), *norms
+    scratch = mixed.new_zeros(length * (4 * width + 2 * QUERIES))
 
     def run(row: int, *more: Any) -> None:
         own = None if earliest is None else earliest[row], *_strided(parts, row), mixed[row], log_total[row]

@@ -82,11 +82,8 @@ class _FusedRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return (
-                *backward_through(lambda x, w: plain_rms_norm(x, w, ctx.eps, grad.dtype), (x, weight), grad),
-                None,
-                None,
-            )
+            grads = backward_through(lambda x, w: plain_rms_norm(x, w, ctx.eps, grad.dtype), (x, weight), grad)
+            return *grads, None, None
         grad_x, rows = x.new_empty(x.shape), x.contiguous().view(-1, 1, len(weight))
         return grad_x, fused_norm_backward(rows, weight, None, ctx.eps, grad, grad_x), None, None
 

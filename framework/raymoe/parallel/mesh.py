@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,12 +39,8 @@ class Layout:
         for kind, size in ("expert", expert), ("context", context):
             if size < 1 or self.stage_workers % size:
                 raise ConfigError(f"{self.stage_workers} workers do not divide into {kind} groups of {size}.")
-        self.expert, self.context, self.pipeline, self.replicas = (
-            expert,
-            context,
-            pipeline,
-            self.stage_workers // expert,
-        )
+        self.expert, self.context, self.pipeline = expert, context, pipeline
+        self.replicas = self.stage_workers // expert
         self.stage, within = divmod(self.rank, self.stage_workers)
         self.data_rank, self.data_workers = within // context, self.stage_workers // context
         self.mesh: DeviceMesh | None = None
@@ -162,3 +159,19 @@ def check_apart(experts: Tensor, group: ProcessGroup) -> None:
 def local_part(tensor: Tensor) -> Tensor:
     """The part of a tensor that this worker holds: all of it, unless it is a DTensor."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def part_like(whole: Tensor, like: Any) -> Tensor:
+    """The part of `whole` that this worker would hold if it were cut as `like` is. Nothing is sent."""
+    if not hasattr(like, "to_local"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()
+
+
+def sharded_like(part: Tensor, like: Any) -> Any:
+    """The inverse of `local_part`, for a tensor that is cut as `like` is."""
+    if not hasattr(like, "to_local"):
+        return part
+    return type(like).from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())

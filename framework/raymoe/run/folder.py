@@ -196,7 +196,6 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
     if config.lora.rank and not (resumed or fork or config.model.starts_pretrained or config.model.custom):
         notices.append("lora.rank freezes weights that were drawn at random. Set model.init_from or run.fork_from.")
     unfitted = config.model.seq_len
-    unfitted = config.model.seq_len
     config, corpus = _with_corpus(config, resumed, fork, tokenize, tokenizer, source, inherited)
     notices += _source_notices(config, source) if source and not (resumed or fork) else []
     notices += _length_notices(config, unfitted) if not resumed else []

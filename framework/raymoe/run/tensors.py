@@ -99,23 +99,23 @@ class Snapshot:
     """A copy in host memory, which a thread can write while training goes on. Its memory is used again."""
 
     def __init__(self, device: torch.device) -> None:
-        self._arrival = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        self._copied = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
         self._copies: list[Tensor] = []
 
     def take(self, tensors: list[Tensor]) -> None:
         """From a GPU, this only queues the copies: on the training's stream, so ahead of the next update."""
-        pinned = self._arrival is not None
+        pinned = self._copied is not None
         self._copies = self._copies or [
             torch.empty(each.shape, dtype=each.dtype, pin_memory=pinned) for each in tensors
         ]
         for copy, tensor in zip(self._copies, tensors, strict=True):
             copy.copy_(tensor, non_blocking=True)
-        if self._arrival is not None:
-            self._arrival.record()
+        if self._copied is not None:
+            self._copied.record()
 
     def __iter__(self) -> Iterator[Tensor]:
-        if self._arrival is not None:
-            self._arrival.synchronize()
+        if self._copied is not None:
+            self._copied.synchronize()
         return iter(self._copies)
 
 

@@ -18,11 +18,12 @@ from raymoe.data import Batch, Corpus, prepare_corpus
 from raymoe.data.own_dataset import open_datasets
 from raymoe.hf.source import Source
 from raymoe.model.decoder import Decoder
-from raymoe.model.interface import adaptable_matrices, moe_layers
+from raymoe.model.interface import adaptable_matrices, moe_layers, unused_parameters
 from raymoe.moe.router import build_router, named_router
 from raymoe.parallel.mesh import Layout
 from raymoe.parallel.pipeline import stage_of
 from raymoe.testing.decisions import recording, replaying
+from raymoe.testing.diagnosis import SUSPECTS
 from raymoe.testing.findings import Coverage, has_pairs
 from raymoe.testing.reference import reference_losses
 from raymoe.testing.shrink import reads_datasets
@@ -179,9 +180,7 @@ class Trial:
     def _unsharded(self, batches: list[Batch]) -> tuple[Sequence[Tensor], list[Tensor]]:
         """The same for the user's own model or loss, which has no reference but itself, whole and stored."""
         trainer = self.trainer
-        config = self.config.with_keys(
-            {"model.memory": "store", "model.recompute": "both", "model.keep_delivered": False}
-        )
+        config = self.config.with_keys(SUSPECTS["model.memory"].off)
         model = _set_mode(
             build_model(config, None, trainer.device, torch.float64, source=self.source), False
         ).requires_grad_()
@@ -212,7 +211,7 @@ class Trial:
                 own[name].copy_(buffer)
 
     def _choose_step(self) -> None:
-        """Settles on the first step in which each option that is on really does something."""
+        """Takes the first step in which each option that is on really does something."""
         model = self.trainer.model
         layers = range(self.config.model.layers if isinstance(model, Decoder) else 0)
         for step in range(1, STEPS_TRIED + 1):
@@ -237,16 +236,14 @@ class Trial:
         """This worker's part of the loss, and its counts for `Coverage`."""
         self.trainer.seed_randomness(step)
         total, counts = self._weights.new_zeros(()), torch.zeros(6, dtype=torch.int64)
-        unused: set[Tensor] = getattr(self.trainer.model, "unused_parameters", lambda step: set())(step)
+        unused = unused_parameters(self.trainer.model, step)
         layers = sum(unused.isdisjoint(layer.experts.parameters()) for layer in moe_layers(self.trainer.model))
         for batch in self._on_device:
             sums, tokens = self.trainer.forward(batch, step), batch.tokens
             total += sum(self._divisors.means(sums))
             routed, dropped = (sum(getattr(each, name) for _, each in sums.stats) for name in ("tokens", "dropped"))
-            pads, gated_out = (
-                batch.inputs.numel() - tokens,
-                layers * tokens - routed if self.config.model.depth.skip else 0,
-            )
+            pads = batch.inputs.numel() - tokens
+            gated_out = layers * tokens - routed if self.config.model.depth.skip else 0
             of_rows = [each * self.layout.is_last_stage for each in (tokens, pads, tokens - batch.scored_tokens)]
             counts += torch.tensor([*of_rows, routed, gated_out, dropped])
         if stage := stage_of(self.trainer.model):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from raymoe.parallel.mesh import Layout, expert_parameters, local_part
+from raymoe.parallel.mesh import Layout, expert_parameters, local_part, part_like
 
 
 class WholeModel:
@@ -20,10 +20,8 @@ class WholeModel:
             places = size + torch.arange(stacks * parameter.numel(), device=parameter.device)
             places = places.view(-1, *parameter.shape[1:])
             self._shapes[name], size = places.shape, size + places.numel()
-            held[name] = _fsdp_part(places.chunk(stacks)[layout.rank % stacks], parameter).flatten()
-        self._held = torch.cat(
-            [held[name] for name in self._parameters]
-        )  # where in the vector this worker's values belong
+            held[name] = part_like(places.chunk(stacks)[layout.rank % stacks], parameter).flatten()
+        self._held = torch.cat([held[name] for name in self._parameters])  # this worker's places in the vector
         self._copies = layout.sum(self._held.bincount(minlength=size))
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
@@ -51,12 +49,3 @@ class WholeModel:
 
     def _summed(self, local: Tensor) -> Tensor:
         return self._layout.sum(local.new_zeros(len(self._copies)).index_copy_(0, self._held, local))
-
-
-def _fsdp_part(places: Tensor, parameter: Tensor) -> Tensor:
-    if not hasattr(parameter, "device_mesh"):
-        return places
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
-    return distribute_tensor(places, mesh, placements, src_data_rank=None).to_local()

@@ -196,10 +196,8 @@ def evaluate(
     model: nn.Module, batches: Iterable[Batch], precision: str, device: torch.device, layout: Layout | None = None
 ) -> Evaluation:
     """The cross-entropy over all workers' batches."""
-    totals, modes = (
-        torch.zeros(2, dtype=torch.float64, device=device),
-        {each: each.training for each in model.modules()},
-    )
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    modes = {each: each.training for each in model.modules()}
     model.eval()
     for batch in batches:
         own = MicroBatch.of(batch, device, layout)

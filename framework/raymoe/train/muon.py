@@ -14,7 +14,7 @@ from raymoe.config import Config
 from raymoe.config.hardware import MUON_BATCH
 from raymoe.model.interface import blocks_of, moe_layers
 from raymoe.moe.experts import RoutedExperts
-from raymoe.parallel.mesh import Layout
+from raymoe.parallel.mesh import Layout, part_like, sharded_like
 from raymoe.parallel.meter import Meter
 
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -101,7 +101,7 @@ class Muon:
             for views in by_shape.values():
                 self._orthogonalize_(views, group)
             for part, update in zip(parts, updates, strict=True):
-                part.mul_(1 - lr * decay).add_(_own_part(update, self._matrices[part].parameter), alpha=-lr)
+                part.mul_(1 - lr * decay).add_(part_like(update, self._matrices[part].parameter), alpha=-lr)
 
     def _batches(self) -> Iterator[tuple[ProcessGroup | None, list[Tensor]]]:
         """Large enough to share out, and small enough that their copies cost little memory."""
@@ -119,12 +119,7 @@ class Muon:
         torch.add(part.grad, momentum, alpha=beta, out=momentum)
         direction = torch.add(part.grad, momentum, alpha=beta)
         direction = direction.bfloat16() if self._in_bf16 and direction.is_cuda else direction
-        if not hasattr(like, "to_local"):
-            return direction
-        spread = type(like).from_local(
-            direction, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
-        return spread.full_tensor().contiguous()
+        return sharded_like(direction, like).full_tensor().contiguous() if hasattr(like, "to_local") else direction
 
     def _orthogonalize_(self, views: list[Tensor], group: ProcessGroup | None) -> None:
         stack, (workers, rank) = torch.cat(views), (group.size(), group.rank()) if group else (1, 0)
@@ -140,11 +135,3 @@ class Muon:
                     work.wait()
         for view, result in zip(views, stack.split([len(each) for each in views]), strict=True):
             view.copy_(result)
-
-
-def _own_part(whole: Tensor, like: Any) -> Tensor:
-    if not hasattr(like, "to_local"):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()

@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 from raymoe.config import Config, ConfigError, OptimConfig
 from raymoe.config.targets import Target
 from raymoe.model.interface import moe_layers
-from raymoe.parallel.mesh import Layout, local_part
+from raymoe.parallel.mesh import Layout, local_part, sharded_like
 from raymoe.parallel.meter import Meter
 from raymoe.train.muon import Muon, find_matrices
 
@@ -123,7 +123,8 @@ class ShardedOptimizer:
         for name, view in self._views.items():
             for key, value in self.inner.state.get(view, {}).items():
                 if value is not None:
-                    state[f"{key}.{name}"] = _sharded_like(weights.get(name), _as_tensor(value))
+                    value = _as_tensor(value)
+                    state[f"{key}.{name}"] = sharded_like(value, weights.get(name)) if value.dim() else value
         for name, group, built, key in self._group_entries():
             if key not in built or not torch.equal(_as_tensor(group[key]), _as_tensor(built[key])):
                 state[name] = _as_tensor(group[key])
@@ -219,14 +220,6 @@ def _is_elementwise(
             " no worker has them all. Leave that key out."
         )
     return False
-
-
-def _sharded_like(weight: Any, state: Tensor) -> Tensor:
-    if not (hasattr(weight, "to_local") and state.dim()):
-        return state
-    return type(weight).from_local(
-        state, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
-    )
 
 
 def _as_tensor(value: Tensor | float) -> Tensor:

@@ -1,7 +1,6 @@
 """What a training loop of your own calls, on a `transformers` model or on one that is built from `raymoe.MoE`."""
 
 import contextlib
-import functools
 import os
 import sys
 import weakref
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from raymoe.config import ConfigError, MoEConfig, RaymoeError
 from raymoe.model.interface import moe_layers
-from raymoe.moe.layer import Collected, MoELayer, collecting
+from raymoe.moe.layer import Collected, MoELayer, check_capacity, collecting, rebalance_layers
 from raymoe.parallel.mesh import Layout
 from raymoe.run.checkpoint import model_tensors
 from raymoe.train.sharding import shard_model
@@ -86,12 +85,7 @@ def rebalance(model: nn.Module, layout: Layout) -> None:
     """After each update, on every worker. It moves the routers' biases by the loads since it was last called."""
     calls = _calls_of(model)
     loads, calls.loads = calls.loads, {}
-    if layers := [layer for layer in moe_layers(model) if layer.router.has_state]:
-        device, sizes = next(model.parameters()).device, [layer.router.config.experts for layer in layers]
-        none = functools.partial(torch.zeros, dtype=torch.int64, device=device)
-        total = layout.sum(torch.cat([loads.get(layer, none(size)) for layer, size in zip(layers, sizes, strict=True)]))
-        for layer, load in zip(layers, total.split(sizes), strict=True):
-            layer.rebalance(load)
+    rebalance_layers(moe_layers(model), loads.items(), next(model.parameters()).device, layout.sum)
 
 
 def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -136,8 +130,7 @@ def _adapt(model: Any, capacity: int | None = None, **keys: Any) -> nn.Module:
 
     if unknown := keys.keys() - {"balance_weight", "z_weight", "bias_rate", "kernel"}:
         raise TypeError(f"parallelize() got an unexpected keyword argument {min(unknown)!r}")
-    if capacity is not None and (capacity < 1 or capacity != int(capacity)):
-        raise ConfigError(f"capacity={capacity} must be a whole number of slots, at least 1, or None for dropless.")
+    check_capacity(capacity)
     layers = moe_layers(adapt(model, MoEConfig(**keys), capacity))
     if keys.get("bias_rate") and all(layer.router.bias is None for layer in layers):
         raise ConfigError(

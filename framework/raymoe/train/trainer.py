@@ -14,7 +14,8 @@ from raymoe.config.lora import is_factor
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, Sampler, make_sampler, set_samplers
 from raymoe.hf.source import Source
-from raymoe.model.interface import moe_layers
+from raymoe.model.interface import moe_layers, unused_parameters
+from raymoe.moe.layer import rebalance_layers
 from raymoe.ops.linear import casting_once
 from raymoe.parallel.gradients import GradientSync, clip_grad_norm
 from raymoe.parallel.mesh import Layout
@@ -85,7 +86,8 @@ class Trainer:
             result.lr = learning_rate(config.optim, progress.step, config.train.steps)
             if math.isfinite(result.grad_norm):  # the norm is global, so all workers decide alike
                 self.optimizer.step(result.lr, progress.updates)
-                self._rebalance(result)
+                loads = [(layer, stats.load) for layer, stats in result.stats]
+                rebalance_layers(result.layers, loads, self.device, self._sum_loads)  # not a layer that was dropped
                 progress.updates += 1
                 progress.skipped_in_a_row = 0
             else:
@@ -103,7 +105,7 @@ class Trainer:
         with self.meter.timing("data"):
             micro_batches = [MicroBatch.of(batch, self.device, self.layout) for batch in batches]
             result = self.count(micro_batches)
-        unused: set[Tensor] = getattr(self.model, "unused_parameters", lambda step: set())(step)
+        unused = unused_parameters(self.model, step)
         result.layers = {
             layer: at for layer, at in self._layers.items() if unused.isdisjoint(layer.experts.parameters())
         }
@@ -136,19 +138,9 @@ class Trainer:
     def forward(self, batch: MicroBatch, step: int | None) -> Sums:
         return forward(self.model, self.loss, batch, self.precision, step)
 
-    def _rebalance(self, result: StepResult) -> None:
-        """Moves the routers' state by the loads of the global batch. A dropped layer has none, and stays."""
-        if layers := [layer for layer in result.layers if layer.router.has_state]:
-            sizes = [layer.router.config.experts for layer in layers]
-            loads = torch.zeros(sum(sizes), dtype=torch.int64, device=self.device)
-            by_layer = dict(zip(layers, loads.split(sizes), strict=True))
-            for layer, stats in result.stats:
-                if layer in by_layer:
-                    by_layer[layer] += stats.load
-            with self.meter.timing("barrier"):
-                self.layout.sum_in_stage(loads)
-            for layer, load in by_layer.items():
-                layer.rebalance(load)
+    def _sum_loads(self, loads: Tensor) -> None:
+        with self.meter.timing("barrier"):
+            self.layout.sum_in_stage(loads)
 
     def seed_randomness(self, step: int) -> None:
         if self._may_draw:

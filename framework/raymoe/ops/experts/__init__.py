@@ -55,11 +55,10 @@ def choose_kernel(
 def as_operands(kernel: Kernel, stacks: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """The C kernel rounds or widens the matrices as it reads them."""
     uncast = ("w_in", "w_out") if kernel is native_experts else ()
-    return {
-        name: each
-        if name in uncast and each.dtype in WIDE_OR_NARROW
-        else as_operand(each, dtype)
-        if name.startswith("w_")
-        else each.to(dtype)
-        for name, each in stacks.items()
-    }
+
+    def operand(name: str, stack: Tensor) -> Tensor:
+        if name in uncast and stack.dtype in WIDE_OR_NARROW:
+            return stack
+        return as_operand(stack, dtype) if name.startswith("w_") else stack.to(dtype)
+
+    return {name: operand(name, stack) for name, stack in stacks.items()}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -27,9 +28,14 @@ def sides(up: Tensor, clamp: Clamp | None) -> tuple[Tensor, Tensor]:
     return a.clamp(max=clamp.limit) * clamp.alpha, (b.clamp(-clamp.limit, clamp.limit) + clamp.offset) / clamp.alpha
 
 
-def sides_backward_(grad: Tensor, up: Tensor, clamp: Clamp | None) -> None:
-    """Turns the [R, 2H] gradient of `sides` into that of `up`."""
+def swiglu_backward(grad: Tensor, up: Tensor, a: Tensor, b: Tensor, silu: Tensor, clamp: Clamp | None) -> Tensor:
+    """The gradient of `up` from that of the hidden rows, which it overwrites. `silu` is that of the side `a`."""
+    grad_up = torch.empty_like(up)
+    grad_a, grad_b = halves(grad_up, clamp)
+    torch.mul(grad, silu, out=grad_b)
+    torch.ops.aten.silu_backward.grad_input(grad.mul_(b), a, grad_input=grad_a)
     if clamp is not None:
-        (a, b), (grad_a, grad_b) = halves(up, clamp), halves(grad, clamp)
+        a, b = halves(up, clamp)
         grad_a.mul_(clamp.alpha).masked_fill_(a > clamp.limit, 0)
         grad_b.div_(clamp.alpha).masked_fill_(b.abs() > clamp.limit, 0)
+    return grad_up

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymoe.config import ConfigError
-from raymoe.ops.experts.clamp import Clamp, halves, sides, sides_backward_
+from raymoe.ops.experts.clamp import Clamp, sides, swiglu_backward
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import (
     ALIGNMENT,
@@ -88,12 +88,7 @@ class _GroupedExperts(torch.autograd.Function):
         d_out = groups.gradients(d_routes, hidden.mul_(gates[:, None]), stacks.down, needs.down)
         del d_routes, hidden  # no two [R, D] tensors are alive together
 
-        d_hidden.mul_(gates[:, None])
-        d_up = torch.empty_like(up)
-        d_a, d_b = halves(d_up, ctx.clamp)
-        torch.mul(d_hidden, silu, out=d_b)
-        torch.ops.aten.silu_backward.grad_input(d_hidden.mul_(b), a, grad_input=d_a)
-        sides_backward_(d_up, up, ctx.clamp)
+        d_up = swiglu_backward(d_hidden.mul_(gates[:, None]), up, a, b, silu, ctx.clamp)
         del d_hidden, silu
 
         d_in = groups.gradients(d_up, x.index_select(0, token), stacks.up, needs.up)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raymoe.ops import library
-from raymoe.ops.experts.clamp import Clamp, halves, sides, sides_backward_
+from raymoe.ops.experts.clamp import Clamp, sides, swiglu_backward
 from raymoe.ops.experts.plain import differentiable_backward
 from raymoe.ops.experts.routes import RoutingPlan, without_tail
 from raymoe.ops.experts.stacks import Projection, Stacks
@@ -146,12 +146,7 @@ def _backward(expert: _Expert, clamp: Clamp | None, grad_y: Tensor, grads: _Grad
     hidden = activated * b
     torch.sum(grad_hidden * hidden, dim=1, dtype=gate.dtype, out=grads.gate)
     _weight_gradients(grad_rows, hidden.mul_(gate[:, None]), own.down, grads.own.down)
-    grad_hidden.mul_(gate[:, None])
-    grad_up = torch.empty_like(up)
-    grad_a, grad_b = halves(grad_up, clamp)
-    torch.mul(grad_hidden, activated, out=grad_b)
-    torch.ops.aten.silu_backward.grad_input(grad_hidden.mul_(b), a, grad_input=grad_a)
-    sides_backward_(grad_up, up, clamp)
+    grad_up = swiglu_backward(grad_hidden.mul_(gate[:, None]), up, a, b, activated, clamp)
     _weight_gradients(grad_up, x.index_select(0, token), own.up, grads.own.up)
     if grads.own.bias_in is not None:
         torch.sum(grad_up, dim=0, out=grads.own.bias_in)
