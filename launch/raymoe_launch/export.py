@@ -1,14 +1,14 @@
 """`launch export`."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from raymoe.config import ConfigError
 from raymoe.config.keys import key
-from raymoe.data.tokenizer import SETTINGS
-from raymoe.hf.decoder_family import family_config
+from raymoe.data.tokenizer import Tokenizer
+from raymoe.hf.export_family import family_config
 from raymoe.hf.published import describe
 from raymoe.hf.settings import as_exported, exported_settings, with_type
 from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource
@@ -89,11 +89,7 @@ def main(arguments: Sequence[str]) -> None:
             config = family_config(model, describe(source) if source else None) | settings
         write_json(folder / GENERATION, generation)
         if tokenizer:
-            tokenizer.save(folder)
-            if source and source.record["tokenizer"] == tokenizer.digest:
-                given = source.record.get("tokenizer_defaults", {}).items()
-                defaults = {name: each for name, each in given if name.endswith("_side") or each in tokenizer.added}
-                write_json(folder / SETTINGS, defaults | json.loads((folder / SETTINGS).read_bytes()))
+            _write_tokenizer(tokenizer, source, folder)
         else:
             note("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
         if drops:
@@ -112,12 +108,22 @@ def main(arguments: Sequence[str]) -> None:
     print(f"Wrote step {step} to {options.to} as {what}.")
 
 
+def _write_tokenizer(tokenizer: Tokenizer, source: KeptSource | None, folder: Path) -> None:
+    is_the_sources = source and source.record["tokenizer"] == tokenizer.digest
+    given = source.record.get("tokenizer_defaults", {}) if source and is_the_sources else {}
+    defaults = {name: each for name, each in given.items() if name.endswith("_side") or each in tokenizer.added}
+    for name, content in tokenizer.exported_files(defaults).items():
+        (folder / name).write_text(content, encoding="utf-8")
+
+
 def _check_has_adapter(saved: SavedRun) -> None:
     config, source = saved.config, saved.source()
     if not config.lora.rank:
         raise ConfigError(f"merge=false writes LoRA's updates, but run.dir={saved.dir} has none. Leave the key out.")
-    if not (source and config.model.pretrained) or (describe(source).dense and config.model.moe_layers):
+    if not (source and config.model.pretrained) or ((published := describe(source)).dense and config.model.moe_layers):
         cause = "is no published model"
+    elif config.model.is_decoder and family_config(config.model, published)["model_type"] != published.family:
+        cause = f"is no longer a {published.family}, as after model.moe.bias_rate or model.moe.shared"
     elif not saved.keeps_its_base:
         cause = "has trained too, by lora.unfrozen, by data.new_tokens or in a fork's parent"
     elif config.train.frozen_precision == "bf16" and not source.record.get("in_bf16"):

@@ -142,6 +142,29 @@ def test_a_saved_tokenizer_is_the_same_here_and_in_transformers(tokenizer_folder
     assert kind != "bytes" or ours.encode(sample) == list(sample.encode())
 
 
+def exported(tokenizer, folder):
+    folder.mkdir()
+    for name, content in tokenizer.exported_files({}).items():
+        (folder / name).write_text(content, encoding="utf-8")
+    return json.loads((folder / "tokenizer_config.json").read_text()), AutoTokenizer.from_pretrained(folder)
+
+
+def test_an_export_has_no_setting_that_version_4_of_transformers_fails_on(folder, tmp_path):
+    given = {"eos_token": "</s>", "extra_special_tokens": ["<s>"], "model_input_names": ["input_ids", "token_type_ids"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(given))
+    settings, theirs = exported(load_tokenizer(str(folder)), tmp_path / "out")
+    assert "extra_special_tokens" not in settings and "<s>" in theirs.all_special_tokens
+    assert (list(theirs("the ship")), theirs.eos_token_id) == (["input_ids"], EOS)
+
+
+def test_exported_bytes_with_new_tokens_have_a_pad_for_other_tools_and_come_back_the_same(tmp_path):
+    ours = load_tokenizer(None, True, ["<end>"])
+    _, theirs = exported(ours, tmp_path / "out")
+    assert (theirs("ÿ<end>").input_ids, theirs.pad_token_id, len(theirs)) == ([195, 191, 256], 255, 257)
+    again = load_tokenizer(str(tmp_path / "out"), True)
+    assert (again.digest, again.eos) == (ours.digest, None)
+
+
 def test_added_tokens_count_and_ids_past_16_bits_are_kept(corpus_of, folder):
     pipeline, settings = (json.loads((folder / f"tokenizer{end}.json").read_text()) for end in ("", "_config"))
     vocab = pipeline["model"]["vocab"]

@@ -37,7 +37,7 @@ def test_absent_keys_are_what_transformers_takes_them_for(family, tmp_path):
         "model.head_dim": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         "model.vocab": config.vocab_size,
         "model.tie_embeddings": config.tie_word_embeddings,
-        "model.qk_norm": FAMILIES[family][1],
+        "model.qk_norm": FAMILIES[family],
         "model.rope_theta": config.rope_parameters["rope_theta"],
         "model.norm_eps": config.rms_norm_eps,
     }

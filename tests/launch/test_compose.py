@@ -10,7 +10,7 @@ import yaml
 from raymoe.config import Config, ConfigError
 from raymoe.config.sizes import sizes
 from raymoe.config.yaml import to_yaml
-from raymoe.hf.decoder_family import family_config
+from raymoe.hf.export_family import family_config
 from raymoe_launch.cli import parse_options
 from raymoe_launch.compose import PRESETS, compose
 from raymoe_launch.generate import GenerateOptions

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from raymoe.config import Config, ConfigError
+from raymoe.data.tokenizer import load_tokenizer
 from raymoe.inference import load_model
 from raymoe.train import train
 from raymoe_launch import export
@@ -45,7 +46,14 @@ def test_the_presets_export_with_a_tokenizer_of_bytes(preset, family, text, tmp_
     assert_same_logits(out, tmp_path / "run")
     config = transformers.AutoConfig.from_pretrained(out)
     assert (config.model_type, config.eos_token_id, config.pad_token_id) == (family, None, None)
-    assert transformers.AutoTokenizer.from_pretrained(out)("Né\n à")["input_ids"] == list("Né\n à".encode())
+    tokenizer, ids = transformers.AutoTokenizer.from_pretrained(out), list((words := "Né\n à ÿĊ").encode())
+    assert tokenizer(words)["input_ids"] == ids and tokenizer.decode(ids, skip_special_tokens=True) == words
+    assert (tokenizer.eos_token_id, tokenizer.pad_token_id, len(tokenizer)) == (255, 255, 256)  # for lm-eval
+    assert load_tokenizer(str(out)).digest == "bytes"
+    # Without the first, version 4 gives `token_type_ids`. Without the second, it warns of a fault in the tokenizer.
+    settings, written = (json.loads((out / name).read_text()) for name in ("tokenizer_config.json", "config.json"))
+    assert settings["model_input_names"] == ["input_ids", "attention_mask"]
+    assert written["transformers_version"] == transformers.__version__
 
 
 @pytest.mark.slow

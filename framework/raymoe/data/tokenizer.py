@@ -19,6 +19,8 @@ LAST_IDS = 64  # in which a text's own EOS is looked for
 TOKENIZER, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 # With any other class, `transformers` may build its own pipeline in place of the one in tokenizer.json.
 AS_SAVED = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+# UTF-8 never has this byte. An export spells it so, and names it as the EOS and the pad that other tools ask for.
+SPARE_BYTE, SPARE_TOKEN = "\xff", "<|0xFF|>"
 SPECIALS, MODEL, MORE_TEMPLATES = "special_tokens_map.json", "config.json", "additional_chat_templates"
 NAMES = (TOKENIZER, SETTINGS, SPECIALS, MODEL, TEMPLATE, f"{MORE_TEMPLATES}/*.jinja")
 OLDER = ("tokenizer.model", "vocab.json", "merges.txt")
@@ -95,6 +97,21 @@ class Tokenizer(abc.ABC):
     def files(self) -> dict[str, str]:
         """What `save` writes, by name."""
 
+    def exported_files(self, defaults: dict[str, Any]) -> dict[str, str]:
+        """With what other tools need, in any version of `transformers`. `load_tokenizer` gives the same one back."""
+        files = self.files()
+        settings, pipeline = defaults | json.loads(files[SETTINGS]), json.loads(files[TOKENIZER])
+        inputs = settings.get("model_input_names") or ["input_ids", "attention_mask"]
+        settings["model_input_names"] = [name for name in inputs if name != "token_type_ids"]  # `generate` refuses them
+        if isinstance(settings.get("extra_special_tokens"), list):  # before version 5, that could only be a mapping
+            more = [*(settings.get("additional_special_tokens") or ()), *settings.pop("extra_special_tokens")]
+            settings["additional_special_tokens"] = list(dict.fromkeys(more))
+        if self.eos is None and (model := pipeline["model"])["vocab"] == _byte_vocab():
+            model["vocab"] = {SPARE_TOKEN if each == SPARE_BYTE else each: id_ for each, id_ in model["vocab"].items()}
+            files[TOKENIZER] = json.dumps(pipeline) + "\n"
+            settings |= {"eos_token": SPARE_TOKEN, "pad_token": settings.get("pad_token") or SPARE_TOKEN}
+        return files | {SETTINGS: json.dumps(settings, indent=2) + "\n"}
+
     def save(self, folder: Path | str) -> None:
         """Writes files that `load_tokenizer` and `transformers.AutoTokenizer` both load."""
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -115,18 +132,21 @@ class ByteTokenizer(Tokenizer):
         return bytes(int(id_) for id_ in ids if id_ < self.vocab).decode(errors="replace")
 
     def files(self) -> dict[str, str]:
-        # The byte-level format spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
-        hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-        vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         pipeline: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],
             "pre_tokenizer": byte_level,
             "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+            "model": {"type": "BPE", "vocab": _byte_vocab(), "merges": []},
         }
         return {TOKENIZER: json.dumps(pipeline) + "\n", SETTINGS: json.dumps(AS_SAVED, indent=2) + "\n"}
+
+
+def _byte_vocab() -> dict[str, int]:
+    """The byte-level format spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+    return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
 
 
 class HubTokenizer(Tokenizer):
@@ -248,6 +268,8 @@ def load_tokenizer(
     """`None` and `bytes` give one id for each byte. Any other name is a folder or a Hugging Face id."""
     plain = ByteTokenizer(matches_specials)
     files = plain.files() if name is None or name == "bytes" else _read_files(name)
+    if files[TOKENIZER].count(spare := json.dumps(SPARE_TOKEN)) == 1:  # an export, whose model never learned that EOS
+        files[TOKENIZER] = files[TOKENIZER].replace(spare, json.dumps(SPARE_BYTE))
     if files[TOKENIZER] == plain.files()[TOKENIZER] and not new_tokens and not _has_templates(files):
         return plain
     return HubTokenizer(name or "bytes", files, matches_specials, new_tokens or ())

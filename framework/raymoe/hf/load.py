@@ -105,6 +105,12 @@ def decoder_places(model: ModelConfig, layer: int | None) -> dict[str, Place]:
         "mlp.up_proj.weight": Place(w_in, slice(hidden, None)),
         "mlp.down_proj.weight": Place(w_out),
     }
+    for name in ("mlp", "mlp.gate", "mlp.gate.moe_statics"):  # each family has these two under a name of its own
+        places[f"{name}.e_score_correction_bias"] = Place("mlp.moe.router.balance_bias")
+    for name in ("mlp.shared_experts", "mlp.shared_expert"):
+        places[f"{name}.gate_proj.weight"] = Place("mlp.moe.shared.up.weight", slice(model.moe.shared * hidden))
+        places[f"{name}.up_proj.weight"] = Place("mlp.moe.shared.up.weight", slice(model.moe.shared * hidden, None))
+        places[f"{name}.down_proj.weight"] = Place("mlp.moe.shared.out.weight")
     return {
         f"model.layers.{layer}.{name}": place._replace(parameter=f"blocks.{layer}.{place.parameter}")
         for name, place in places.items()

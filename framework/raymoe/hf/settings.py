@@ -45,7 +45,19 @@ def as_exported(written: dict[str, Any], settings: dict[str, Any]) -> dict[str, 
         for name, value in written.items()
         if name not in ("auto_map", "quantization_config")
     }
-    return kept | {name: value for name, value in settings.items() if value is not None or name in kept}
+    kept |= {name: value for name, value in settings.items() if value is not None or name in kept}
+    return kept | _older_spellings(kept)
+
+
+def _older_spellings(config: dict[str, Any]) -> dict[str, Any]:
+    """Of what `transformers` 5 saves under new names. Version 4 would silently take its defaults instead."""
+    older: dict[str, Any] = {}
+    if "rope_theta" in (rope := dict(config.get("rope_parameters") or {})) and not config.get("rope_scaling"):
+        older = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        older |= {"rope_scaling": rope} if rope and rope != {"rope_type": "default"} else {}
+    if str(config.get("model_type")).startswith("qwen3") and "num_local_experts" in config:
+        older["num_experts"] = config["num_local_experts"]
+    return older
 
 
 def with_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:

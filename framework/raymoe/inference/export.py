@@ -12,6 +12,7 @@ from raymoe.config import ConfigError, sizes
 from raymoe.config.lora import factor_names
 from raymoe.hf.adapter import as_peft
 from raymoe.hf.conversion import Conversion, first_names, usual_listing
+from raymoe.hf.export_family import ERNIE, limits_groups
 from raymoe.hf.load import Place, decoder_places
 from raymoe.hf.published import architecture_of, describe
 from raymoe.hf.routing import is_routing_bias
@@ -32,7 +33,7 @@ class Export:
     def __init__(self, saved: SavedRun, step: int, config: dict[str, Any], precision: str) -> None:
         self._saved, self._source, self._read = saved, saved.source(), WeightReader(saved, step)
         self._chosen = {"fp32": torch.float32, "bf16": torch.bfloat16}.get(precision)
-        self._whole = skeleton(config)
+        self._whole, self._family = skeleton(config), config["model_type"]
         self._tuning = architecture_of(saved.config.model, self._source).tuning(saved.config)
         self._listing = self._as_the_source() or usual_listing(self._whole, self._usual_type())
         self.dtype = self._chosen or TYPES[_commonest(self._listing)]
@@ -43,11 +44,11 @@ class Export:
         for units in conversion.by_part(find_blocks(self._whole)).values():
             targets = [conversion.targets(unit, self._listing) for unit in units]
             needed = {places[name].parameter for names in targets for name in names}
-            held = {name: torch.empty_like(shapes[name], device="cpu") for name in needed}
+            held = {name: torch.empty_like(shapes[name], device="cpu") for name in needed & shapes.keys()}
             self._read(held)
             self._merge(held)
             for unit, names in zip(units, targets, strict=True):
-                ours = {name: places[name].of(held[places[name].parameter]) for name in names}
+                ours = {name: self._as_theirs(name, like, places[name], held) for name, like in names.items()}
                 for name, tensor in conversion.store(unit, ours).items():
                     yield name, self._typed(name, tensor, is_routing_bias(unit.target))
             del held, ours, tensor  # before the next block is read
@@ -63,6 +64,20 @@ class Export:
                 a, b = (factors[each].to(self._chosen or torch.float32) for each in factor_names(place.parameter))
                 pairs[name] = a, place.of(b)
         return as_peft(pairs, self._saved.config.lora, self._source, conversion.renamed_twice())
+
+    def _as_theirs(self, name: str, like: Tensor, place: Place, held: dict[str, Tensor]) -> Tensor:
+        if place.parameter not in held:  # the family always has a bias or shared experts, and the run had none
+            return torch.zeros(like.shape)
+        model, tensor = self._saved.config.model, place.of(held[place.parameter])
+        if not model.is_decoder:
+            return tensor
+        if is_routing_bias(name):
+            # Older `transformers` gives shut groups a score of 0, not -inf. The same shift of all changes no choice.
+            return (tensor - tensor.min().clamp(max=0) if limits_groups(model.moe) else tensor).view(like.shape)
+        if self._family == ERNIE and name.endswith(("q_proj.weight", "k_proj.weight")):
+            # It rotates neighbouring features together, where we pair the two halves of a head.
+            return tensor.unflatten(0, (-1, 2, model.head_width // 2)).transpose(1, 2).flatten(0, 2)
+        return tensor
 
     def _factors(self, matrices: Iterable[str]) -> dict[str, Tensor]:
         names = [factor for name in matrices for factor in factor_names(name)]
@@ -91,6 +106,9 @@ class Export:
             name: place for at in (None, *range(model.layers)) for name, place in decoder_places(model, at).items()
         }
         shapes = sizes.describe(model).shapes()
+        if model.moe.bias_rate:
+            biases = (each.parameter for each in places.values() if each.parameter.endswith("balance_bias"))
+            shapes |= dict.fromkeys(biases, (model.moe.experts,))
         return places, {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
 
     def _typed(self, name: str, tensor: Tensor, is_bias: bool) -> Tensor:
@@ -104,8 +122,8 @@ class Export:
         return tensor.to(dtype)
 
     def _as_the_source(self) -> Listing | None:
-        upcycled = self._source and describe(self._source).dense and self._saved.config.model.moe_layers
-        return None if upcycled or not self._source else self._source.record.get("tensors")
+        source = self._source
+        return source.record.get("tensors") if source and describe(source).family == self._family else None
 
     def _usual_type(self) -> str:
         if not (self._source and self._saved.config.model.pretrained):
