@@ -1,22 +1,31 @@
-"""A real S3 server, SeaweedFS, on loopback. Test modules that import the `s3` fixture share one."""
+"""A real S3 server, SeaweedFS, on loopback. Test modules that import the `s3` fixture share one.
+
+`proxy` stands before it, to refuse or lose requests.
+"""
 
 import json
 import os
+import re
 import secrets
+import select
 import shutil
 import socket
+import socketserver
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 BUCKET = "runs"
 PARTS = ("master", "volume", "filer", "s3")
 START_TIMEOUT_S = 120
+LOSSES = ("request", "answer", "half an answer")  # with the last two, the store has done what it was asked
 _SERVER = pytest.StashKey()
 
 
@@ -115,6 +124,41 @@ def _make_bucket(server, endpoint, log):
         except OSError as error:
             assert server.poll() is None and time.monotonic() < deadline, f"{error}\n{log.read_text()[-3000:]}"
             time.sleep(0.1)
+
+
+@contextmanager
+def proxy(s3, fate_of, rewrite=lambda content: content):
+    """Its port. `fate_of(request)` gives one of LOSSES, or the code of an error as bytes, or else nothing."""
+    store = urlsplit(s3.environment["AWS_ENDPOINT_URL"])
+
+    class Proxy(socketserver.BaseRequestHandler):
+        def handle(self):
+            client, fate = self.request, None
+            with suppress(ConnectionError), socket.create_connection((store.hostname, store.port)) as server:
+                for each in client, server:
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while content := (sender := select.select([client, server], [], [])[0][0]).recv(2**16):
+                    if sender is client and re.match(rb"[A-Z]+ /\S* HTTP", content):
+                        fate = fate_of(content)
+                    if fate and (fate not in LOSSES[1:] or (sender is server and b"HTTP/1.1 100" not in content)):
+                        return client.sendall(_last_words(fate, content))
+                    server.sendall(rewrite(content)) if sender is client else client.sendall(content)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as listener:
+        listener.daemon_threads = True
+        threading.Thread(target=listener.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield listener.server_address[1]
+        finally:
+            listener.shutdown()
+
+
+def _last_words(fate, content):
+    if isinstance(fate, bytes):
+        body = b"" if content.startswith(b"HEAD") else b"<Error><Code>%s</Code></Error>" % fate
+        return b"HTTP/1.1 400 Bad Request\r\nContent-Length: %d\r\nConnection: close\r\n\r\n" % len(body) + body
+    body = content.partition(b"\r\n\r\n")[2]
+    return content[: -len(body) // 2] if fate == "half an answer" else b""
 
 
 @pytest.fixture(scope="module")

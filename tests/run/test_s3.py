@@ -3,18 +3,14 @@
 import contextlib
 import hashlib
 import hmac
+import itertools
 import json
 import os
 import re
-import select
-import socket
-import socketserver
 import subprocess
 import sys
 import tempfile
-import threading
 from unittest import mock
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -29,7 +25,7 @@ from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.loop import run_worker
 from tests.runs import CPU, small
-from tests.s3 import free_ports, s3  # noqa: F401
+from tests.s3 import LOSSES, free_ports, proxy, s3  # noqa: F401
 from tests.test_storage import check_every_operation
 from tests.whole_runs import Crash, assert_same_bits, curve, notices, run, saved_steps, saved_tensors, started_at
 
@@ -181,6 +177,8 @@ def test_a_dead_endpoint_is_a_clear_error(s3, text, monkeypatch):
 
 def without_token(request, secret):
     """Signed again, for a store that has given out no session token."""
+    if b"x-amz-security-token:" not in request:
+        return request
     head, _, body = request.partition(b"\r\n\r\n")
     first, *lines = re.sub(r";x-amz-security-token|\r\nx-amz-security-token:[^\r]*", "", head.decode()).split("\r\n")
     headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
@@ -194,33 +192,6 @@ def without_token(request, secret):
     for text in (*scope.split("/"), f"AWS4-HMAC-SHA256\n{headers['x-amz-date']}\n{scope}\n{digest.hexdigest()}"):
         key = hmac.digest(key, text.encode(), "sha256")
     return "\r\n".join([first, *lines, "", ""]).replace(old, key.hex()).encode() + body
-
-
-@contextlib.contextmanager
-def refusing(s3, refusal):
-    """The port of a proxy for the store, which answers with the error that `refusal(request)` names, if any."""
-    store = urlsplit(s3.environment["AWS_ENDPOINT_URL"])
-
-    class Proxy(socketserver.BaseRequestHandler):
-        def handle(self):
-            client = self.request
-            with socket.create_connection((store.hostname, store.port)) as server:
-                while content := (sender := select.select([client, server], [], [])[0][0]).recv(2**16):
-                    if re.match(rb"[A-Z]+ /\S* HTTP", content) and (code := refusal(content)):
-                        body = b"" if content.startswith(b"HEAD") else b"<Error><Code>%s</Code></Error>" % code
-                        head = b"HTTP/1.1 400 Bad Request\r\nContent-Length: %d\r\nConnection: close\r\n\r\n"
-                        return client.sendall(head % len(body) + body)
-                    if sender is client and b"x-amz-security-token:" in content:
-                        content = without_token(content, s3.environment["AWS_SECRET_ACCESS_KEY"])
-                    (server if sender is client else client).sendall(content)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy:
-        proxy.daemon_threads = True
-        threading.Thread(target=proxy.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield proxy.server_address[1]
-        finally:
-            proxy.shutdown()
 
 
 def test_a_file_too_large_for_one_object_is_stored_in_parts(s3, text, local, monkeypatch):
@@ -241,7 +212,7 @@ def test_a_file_too_large_for_one_object_is_stored_in_parts(s3, text, local, mon
 @pytest.mark.parametrize("where", ["variable", "profile"])
 def test_a_store_that_takes_only_virtual_hosted_addresses(s3, tmp_path, monkeypatch, where):
     folder = StoragePath(s3.url())
-    with refusing(s3, lambda request: b"runs.localhost" not in request and b"PathStyleRequestNotAllowed") as port:
+    with proxy(s3, lambda request: b"runs.localhost" not in request and b"PathStyleRequestNotAllowed") as port:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://localhost:{port}")
         with pytest.raises(ConfigError, match="AWS_S3_ADDRESSING_STYLE=virtual"):
             folder.check_reachable("run.dir")
@@ -275,7 +246,11 @@ def test_a_run_outlasts_keys_in_the_environment_and_then_in_a_file(s3, text, loc
             expired.add(b"second-token")
 
     renew("second-token")
-    with refusing(s3, lambda request: any(each in request for each in expired) and b"ExpiredToken") as port:
+    with proxy(
+        s3,
+        lambda request: any(each in request for each in expired) and b"ExpiredToken",
+        lambda content: without_token(content, s3.environment["AWS_SECRET_ACCESS_KEY"]),
+    ) as port:
         settings = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"), "AWS_SESSION_TOKEN": "first-token"}
         with mock.patch.dict(os.environ, settings, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{port}"):
             train(
@@ -287,13 +262,49 @@ def test_a_run_outlasts_keys_in_the_environment_and_then_in_a_file(s3, text, loc
 
 def test_a_store_that_refuses_to_delete_costs_a_warning_and_no_step(s3, text, local):
     url = s3.url()
-    with (
-        refusing(s3, lambda request: re.match(rb"DELETE |POST \S*\?delete", request) and b"AccessDenied") as port,
-        mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{port}"),
-    ):
+    with behind_a_proxy(s3, lambda request: re.match(rb"DELETE |POST \S*\?delete", request) and b"AccessDenied"):
         events = run(text, url, {"checkpoint.keep": 1})
     assert f"Could not remove {url}/checkpoints/step-00000004, so it stays" in notices(events)
     assert curve(url) == curve(local) and saved_steps(url) == [4, 5, 8, 10]
+
+
+@contextlib.contextmanager
+def behind_a_proxy(s3, fate_of):
+    with proxy(s3, fate_of) as port, mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{port}"):
+        yield
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_lost_requests_are_tried_again_however_many_were_lost_before(s3, loss):
+    file, fates = StoragePath(s3.url()) / "file", itertools.cycle([loss, None])
+    with behind_a_proxy(s3, lambda request: next(fates)):
+        file.write_bytes(b"whole")
+        assert [file.read_bytes() for _ in range(60)] == [b"whole"] * 60
+
+
+def test_a_worker_that_starts_outlasts_as_many_lost_requests_as_one_that_trains(s3, text):
+    fates = iter(["request"] * 4)
+    with open_run(small({"data.path": str(text), "run.dir": s3.url(), "train.steps": 1})) as opened:  # noqa: SIM117
+        with behind_a_proxy(s3, lambda request: b"prefix=" in request and next(fates, None)):
+            assert run_worker(opened, CPU, lambda event: None)["step"] == 1
+    assert not [*fates]
+
+
+@pytest.mark.parametrize("first_refused", [rb"HEAD \S*turn", rb"prefix=\S*checkpoints", rb"HEAD \S*none-healthy"])
+def test_a_store_that_goes_down_as_a_worker_starts_is_an_error_with_no_traceback(s3, text, monkeypatch, first_refused):
+    monkeypatch.setattr(lock, "RENEW_S", 1000)
+    down = []
+
+    def refuse(request):
+        down.extend(re.findall(first_refused, request))
+        return down and b"Down"
+
+    with (
+        open_run(small({"data.path": str(text), "run.dir": s3.url()})) as opened,
+        behind_a_proxy(s3, refuse),
+        pytest.raises(TrainingError, match=r"^Could not use the run's files: .*HTTP status 400"),
+    ):
+        run_worker(opened, CPU, print)
 
 
 def test_a_damaged_checkpoint_is_set_aside_in_s3_too(s3, text):

@@ -96,6 +96,17 @@ def test_a_failed_background_save_stops_all_workers_with_its_cause(workers, text
     assert curve(tmp_path)[-1]["step"] <= 6
 
 
+def test_frozen_matrices_of_a_save_that_failed_take_no_room_from_the_next(text, tmp_path):
+    def fill_after_them(file):
+        assert len(list((tmp_path / "frozen").glob("*"))) <= (file.parent.parent.name == "checkpoints")
+        if file.parent.parent.name == "checkpoints":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    for _ in range(2):
+        with disk_that(fill_after_them), pytest.raises(TrainingError, match="No space left"):
+            run(text, tmp_path, {"lora.rank": 2, "train.steps": 1})
+
+
 def fail_while_a_peer_is_stuck_in_its_save(text, folder):
     freed, step = threading.Event(), Trainer.step
 

@@ -56,7 +56,8 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
                     _work, dataclasses.replace(run, config=layout, lock=run.lock.with_new_fencing_token()), os.getcwd()
                 )
                 record = group.run(work, paced=True)[0]
-            if record.get("step", 0) >= config.train.steps or read_run(run.dir).finished:  # a callback may end it
+            # A callback may end it early.
+            if record.get("step", 0) >= config.train.steps or read_run(run.dir, patient=True).finished:
                 return record
         except WorkerLost as loss:
             signals.check()

@@ -233,6 +233,8 @@ class Checkpoints:
                 self._prune([step])
             elif step > reached or not store.is_committed(step):
                 self._set_aside(step)
+        self._may_write()
+        store.remove_unused_frozen()  # or the next save would need room for two sets
         return [label for label in store.infos() if label.step <= reached]
 
     def _prune(self, steps: list[int]) -> None:

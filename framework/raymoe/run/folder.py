@@ -91,7 +91,7 @@ def open_run(config: Config, tokenize: Tokenize | None = None) -> Iterator[Run]:
         except OSError as error:
             raise ConfigError(f"run.dir={folder} cannot be written: {reason(error)}.") from error
         yield run
-        if run.history.is_in_parts() and read_run(folder).finished:
+        if run.history.is_in_parts() and read_run(folder, patient=True).finished:
             run.history.join(lock.check)
 
 

@@ -8,9 +8,18 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from raymoe.config import RaymoeError
+from raymoe.config import RaymoeError, TrainingError
+from raymoe.storage import reason
 
 T = TypeVar("T")
+
+
+class FileError(OSError, TrainingError):
+    """A failure of the disk or the store. If no caller explains it better, it is shown with no traceback."""
+
+    def __str__(self) -> str:
+        where = f" ({self.filename})" if self.filename else ""
+        return f"Could not use the run's files{where}: {self.strerror}. The same command goes on."
 
 
 def in_background(action: Callable[[], T]) -> Future[T]:
@@ -43,11 +52,13 @@ class IOGroup:
 
     def agree(self, action: Callable[[], T]) -> T:
         """Runs `action` on every worker. Each gets its own result, or all get the first one's failure."""
-        failure = None
+        failure: Exception | None = None
         try:
             result = action()
-        except (OSError, RaymoeError) as error:
+        except RaymoeError as error:
             failure = error
+        except OSError as error:
+            failure = FileError(error.errno, reason(error), error.filename)
         for each in self.all_gather(failure):
             if each is not None:
                 raise each

@@ -183,11 +183,11 @@ def parse_fork_from(fork_from: str) -> tuple[StoragePath, str | int | None]:
     return (path.parent.parent, int(named[1]) if named[1] else "best") if named else (path, None)
 
 
-def read_run(location: str | Path | StoragePath, key: str = "run.dir") -> SavedRun:
+def read_run(location: str | Path | StoragePath, key: str = "run.dir", *, patient: bool = False) -> SavedRun:
     """`key` is what the user called the location, for messages."""
     check_location(key, str(location))
     folder = StoragePath(location)
-    folder.check_reachable(key)
+    folder.check_reachable(key, patient=patient)
     if (saved := find_run(folder)) is None:
         if (folder / SWEEP).exists():
             raise ConfigError(f"{key}={folder} is a sweep. Name the folder of one of its trials.")

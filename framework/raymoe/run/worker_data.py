@@ -57,8 +57,8 @@ def _see_tokens(run: Run, rank: int) -> Corpus:
     config, cache = run.config, token_cache.shared_cache(run.config)
     who = f"Worker {rank} on {socket.gethostname()}"
     try:
-        run.dir.check_reachable("run.dir")
-        cache.check_reachable("data.cache")
+        run.dir.check_reachable("run.dir", patient=True)
+        cache.check_reachable("data.cache", patient=True)
         found = find_run(run.dir)
     except ConfigError as error:
         raise ConfigError(f"{who}: {error}") from error

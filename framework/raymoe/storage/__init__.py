@@ -68,13 +68,13 @@ class StoragePath:
     def parent(self) -> "StoragePath":
         return self if self.remote and "/" not in self._path else StoragePath(os.path.dirname(str(self)))
 
-    def check_reachable(self, key: str) -> None:
-        """Turns a bad endpoint, key or bucket into a quick ConfigError about `key`. Later requests try for longer."""
+    def check_reachable(self, key: str, *, patient: bool = False) -> None:
+        """Turns a bad endpoint, key or bucket into a ConfigError about `key`. A run under way is `patient`."""
         if not self.remote:
             return
         from pyarrow.fs import FileSelector, FileType
 
-        client, bucket = buckets.client(self.scheme, attempts=2), self._path.partition("/")[0]
+        client, bucket = buckets.client(self.scheme, patient), self._path.partition("/")[0]
         try:
             if client.get_file_info(FileSelector(self._path, allow_not_found=True)):
                 return

@@ -13,13 +13,14 @@ from raymoe.output import tell
 
 T = TypeVar("T")
 AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+RETRIES = 10  # S3's library waits 0 s, 0.05 s and then twice as long each time, which makes 26 s
 
 
-def client(scheme: str, attempts: int = 6) -> Any:
+def client(scheme: str, patient: bool = True) -> Any:
     """A new one whenever its settings change, so keys that a helper has rewritten are used at once."""
     settings = frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "CLOUD_")))
     keys = os.path.expanduser(os.environ.get("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials")
-    return _connect(scheme, attempts, settings, os.stat(keys).st_mtime_ns if os.path.isfile(keys) else None)
+    return _connect(scheme, patient, settings, os.stat(keys).st_mtime_ns if os.path.isfile(keys) else None)
 
 
 def ask(scheme: str, path: str, request: Callable[[Any], T]) -> T:
@@ -58,27 +59,28 @@ def _drop_expired_keys(scheme: str, path: str) -> None:
 
     try:
         if has_keys_that_expire(scheme):
-            client(scheme, attempts=1).get_file_info(FileSelector(path, allow_not_found=True))
+            client(scheme, patient=False).get_file_info(FileSelector(path, allow_not_found=True))
     except OSError as error:
         if "expired" in str(error).lower() and any([os.environ.pop(name, None) for name in AWS_KEYS]):  # noqa: C419
             tell("AWS_SESSION_TOKEN has expired. Going on with this machine's profile or role, if it has one.")
 
 
 @functools.lru_cache(maxsize=4)
-def _connect(scheme: str, attempts: int, *_settings: object) -> Any:
+def _connect(scheme: str, patient: bool, *_settings: object) -> Any:
     """The libraries find the keys and the region by themselves, but not the endpoint or the style of address."""
     from pyarrow import fs
 
     if scheme == "gs":
         is_emulated = bool(os.environ.get("CLOUD_STORAGE_EMULATOR_ENDPOINT"))  # it goes there, but would want keys
-        patience = timedelta(seconds=attempts**2)  # its own is 15 minutes
+        patience = timedelta(seconds=36 if patient else 4)  # its own is 15 minutes
         return fs.GcsFileSystem(anonymous=is_emulated, retry_time_limit=patience)
     return fs.S3FileSystem(
         endpoint_override=_endpoint(),
         force_virtual_addressing=_addressing_style() == "virtual",
-        retry_strategy=fs.AwsStandardS3RetryStrategy(attempts),
+        # The standard strategy has a quota of 100 retries, which pyarrow never refills. A long run would use it up.
+        retry_strategy=fs.AwsDefaultS3RetryStrategy(RETRIES) if patient else fs.AwsStandardS3RetryStrategy(2),
         connect_timeout=3,
-        request_timeout=5 * attempts,
+        request_timeout=20 if patient else 10,  # of silence. All the tries fit in the default cluster.timeout_s
         allow_delayed_open=True,  # a small file then takes one request, not three
     )
 

@@ -98,7 +98,7 @@ def _steps(
 ) -> dict[str, Any]:
     config, layout, progress, callbacks = run.config, trainer.layout, trainer.progress, Callbacks(trainer)
     step = progress.step
-    final = step >= config.train.steps or (progress.stopped and read_run(run.dir).is_over(step, config))
+    final = step >= config.train.steps or (progress.stopped and read_run(run.dir, patient=True).is_over(step, config))
     record = history.rewind(step) if history else {}
     speed = _start(run, trainer, report)
     while not final:
