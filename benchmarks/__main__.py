@@ -23,7 +23,6 @@ DEFAULT = (
     "plan",
     "saving",
     "tokenizing",
-    "chaos",
     "their_code",
     "families",
     "chat",
@@ -32,7 +31,7 @@ DEFAULT = (
     "recipes",
 )
 ON_TEXT = ("learning", "quality", "upcycle", "published", "lora", "axes", "muon")  # these need --data
-NAMES = (*DEFAULT, *ON_TEXT, "long_run")
+NAMES = (*DEFAULT, *ON_TEXT, "long_run", "chaos")
 MODULES = {"ray": "on_ray"}  # a file named ray.py would hide Ray from a script that is run from this folder
 RESULTS = Path(__file__).parent / "results"
 
@@ -54,7 +53,7 @@ def main() -> int:
         start = time.perf_counter()
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                options = Options(arguments.quick, Path(scratch), arguments.data, arguments.steps)
+                options = Options(arguments.quick, Path(scratch), arguments.data, arguments.steps, arguments.only)
                 result = importlib.import_module(f"benchmarks.{MODULES.get(name, name)}").run(options)
             print(report.write(name, result, out, quick=arguments.quick, seconds=time.perf_counter() - start))
         except Exception:  # the others are still worth their minutes
@@ -68,12 +67,13 @@ def main() -> int:
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = f"{', '.join(DEFAULT)} (the default is all of these), and with --data {', '.join(ON_TEXT)}"
+    names = f"{', '.join(DEFAULT)} (the default is all of these), long_run, chaos, and with --data {', '.join(ON_TEXT)}"
     parser.add_argument("names", nargs="*", metavar="NAME", help=names)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, which only show that a benchmark runs")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: benchmarks/results, or quick/ within it")
     parser.add_argument("--data", type=Path, metavar="PATH", help="a text file or folder to train on")
     parser.add_argument("--steps", type=int, help="the length of the runs of learning, upcycle, published and chat")
+    parser.add_argument("--only", metavar="PATH", help="the one path that chaos runs, such as muon-pipeline")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"there is no benchmark {unknown[0]}. Choose from {', '.join(NAMES)}.")

@@ -1,219 +1,191 @@
-"""Kills a worker, a node or the driver at seeded moments, and compares the weights with those of an unbroken run."""
+"""Strikes runs with seeded faults, and compares what they end with to an unbroken run's, bit for bit.
+
+It needs SeaweedFS's `weed` on the PATH, and the right to mount a tmpfs.
+"""
 
 import contextlib
-import os
-import queue
 import random
-import re
+import shutil
 import statistics
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tempfile
+import warnings
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
 import torch
+import torch.distributed.checkpoint as dcp
 
+from benchmarks.faults import Driver, Fault, Losses, Striker, arguments, small_disk
 from benchmarks.result import Result, Row, Target
 from benchmarks.workloads import Keys, Options
-from raymoe.inference import load_model
-from raymoe.run.saved import read_run
+from raymoe.run.saved import SavedRun, read_run
 from raymoe.run.store import CheckpointStore
+from raymoe.storage import StoragePath
 from tests.cluster.nodes import Nodes
+from tests.hf.published import publish
+from tests.s3 import proxy, s3_server
 
-KINDS = ("worker", "node", "driver")
 KEYS: Keys = {
     "cluster.workers": 2,
     "cluster.threads": 1,
     "cluster.device": "cpu",
-    "parallel.expert": 2,
-    "model.layers": 2,
-    "model.width": 32,
-    "model.seq_len": 32,
-    "model.moe.experts": 4,
-    "model.moe.hidden": 32,
-    "model.moe.bias_rate": 0.001,  # state beside the weights and moments
-    "model.dropout": 0.1,
-    "train.global_batch": 8,
+    "cluster.timeout_s": 15,
+    "model.seq_len": 16,
+    "train.global_batch": 4,
+    "train.micro_batch": 2,
     "train.log_every": 1,
     "train.peak_tflops": 1,
-    "checkpoint.every": 5,
-    "eval.every": 50,
-    "eval.sequences": 8,
-    "wandb.mode": "offline",
+    "checkpoint.every": 4,
+    "checkpoint.keep": 2,
+    "eval.every": 25,
+    "eval.sequences": 4,
+    "wandb.mode": "disabled",
 }
-STEPS_APART, STEPS_AFTER = 20, 80
-PATIENCE_S = 300
+# The bias is state beside the weights and moments, and dropout draws numbers.
+DECODER: Keys = {"model.layers": 2, "model.width": 32, "model.moe.experts": 4, "model.moe.hidden": 32}
+DECODER |= {"model.moe.bias_rate": 0.001, "model.dropout": 0.1, "optim": "muon"}
+PUBLISHED: Keys = {"model.implementation": "transformers", "data.tokenizer": "bytes", "lora.rank": 4}
+BORROWING: Keys = {"parallel.expert": 2, "parallel.spare_experts": 1, "parallel.loan_price": 0}
+PIPELINE: Keys = {"parallel.pipeline": 2}  # which leaves no second worker to borrow from
+PATHS = {
+    "muon-borrowing": DECODER | BORROWING | {"wandb.mode": "offline"},
+    "muon-pipeline": DECODER | PIPELINE,
+    "transformers-lora-borrowing": PUBLISHED | BORROWING,
+    "transformers-lora-pipeline": PUBLISHED | PIPELINE,
+}
 
 
-@dataclass(frozen=True)
-class Moment:
+class Share(NamedTuple):
+    """How often a fault strikes each path's two runs."""
+
     kind: str
-    step: int  # the kill comes after this one is logged
-    delay_s: float
-    during_save: bool
-    victim: int
+    disk: int
+    bucket: int
+
+
+FAULTS = {
+    "kill_worker": Share("kill", 2, 2),
+    "kill_node": Share("kill", 1, 0),
+    "kill_driver": Share("kill", 1, 1),
+    "sighup_worker": Share("SIGHUP", 1, 2),
+    "sighup_driver": Share("SIGHUP", 1, 1),
+    "stall": Share("stall", 1, 1),
+    "pause": Share("stall", 4, 4),
+    "full_disk": Share("full disk", 5, 0),
+    "lose_requests": Share("lost requests", 0, 22),
+    "outage": Share("lost requests", 0, 1),
+}
+RESTARTING = ("kill_worker", "kill_node", "kill_driver", "sighup_worker", "sighup_driver", "stall", "full_disk")
+STEPS_APART, STEPS_AFTER = 10, 80
+RESULTS = ("step", "loss", "aux_loss", "grad_norm", "lr", "val_loss")
 
 
 def run(options: Options) -> Result:
-    kills = 3 if options.quick else 30
-    with Nodes() as nodes:
-        rows = compare(moments(kills), options.scratch, nodes)
-    seconds = {kind: [row["seconds"] for row in rows if row["killed"] == kind] for kind in KINDS}
-    by_kind: list[Row] = [
-        {"killed": kind, "times": len(each), "median s": statistics.median(each), "worst s": max(each)}
-        for kind, each in seconds.items()
-    ]
-    targets = [
-        Target(f"From a killed {kind} to the next step, at worst", max(seconds[kind]), "at most", 15, " s")
-        for kind in ("worker", "node")
-    ]
-    notes = [
-        f"A head and three one-core nodes, of which one is spare, with `{' '.join(_arguments(KEYS))}`. Of {kills}"
-        f" SIGKILLs, {sum(row['during a save'] for row in rows)} came while a checkpoint had a folder and no manifest."
-        " After a killed driver, the same command is run again. The last weights and each step's loss equal those of"
-        " an unbroken run, bit for bit."
-    ]
-    return Result(notes, {"From the kill to the next step": by_kind, "Each kill": rows}, targets)
+    if options.only not in (None, *PATHS):
+        raise ValueError(f"--only {options.only} is no path. Choose from {', '.join(PATHS)}.")
+    if not shutil.which("weed"):
+        raise FileNotFoundError("SeaweedFS's `weed` is not on the PATH. conda-forge has it as seaweedfs.")
+    paths = [options.only] if options.only else [*PATHS][: 1 if options.quick else None]
+    losses, rows = Losses(), []
+    with contextlib.ExitStack() as stack:
+        disk = stack.enter_context(small_disk(options.scratch / "disk", mib=32))
+        (options.scratch / "s3").mkdir()
+        s3 = stack.enter_context(stack.enter_context(s3_server(options.scratch / "s3")).in_use())
+        endpoint = f"http://127.0.0.1:{stack.enter_context(proxy(s3, losses))}"
+        nodes = stack.enter_context(Nodes(cores=(1, 1, 1)))
+        for path in paths:
+            folders = {"disk": StoragePath(disk / path), "bucket": StoragePath(s3.url())}
+            plans = {folder: draw(path, store, options.quick) for store, folder in folders.items()}
+            found = compare(PATHS[path], plans, options.scratch / path, nodes, losses, endpoint)
+            rows += [{"path": path} | row for row in found]
+            folders["disk"].remove()
+    return _result(rows)
 
 
-def moments(kills: int, seed: int = 0) -> list[Moment]:
-    """The kinds come equally often, and two in five of each kind come during a save."""
-    rng = random.Random(seed)
-    plan = [(KINDS[index % 3], index % 5 < 2) for index in range(kills)]
-    rng.shuffle(plan)
-    return [
-        Moment(kind, index * STEPS_APART + rng.randint(1, STEPS_APART), rng.uniform(0, 0.03), saving, rng.randrange(2))
-        for index, (kind, saving) in enumerate(plan)
-    ]
+def draw(path: str, store: str, quick: bool = False) -> list[Fault]:
+    """Of the faults that follow one which takes new workers, half come as those start. A stall would take minutes."""
+    rng = random.Random(f"{path} {store}")
+    counts = {name: getattr(share, store) for name, share in FAULTS.items()}
+    names = [name for name, count in counts.items() for _ in range(min(count, 1) if quick else count)]
+    rng.shuffle(names)
+    plan: list[Fault] = []
+    for name in names:
+        may_follow = plan and plan[-1].name in RESTARTING and plan[-1].moment != "start" and name != "stall"
+        moment = "start" if may_follow and rng.random() < 0.5 else rng.choice(["step", "save"])
+        plan.append(Fault(name, moment, len(plan) * STEPS_APART + rng.randint(1, STEPS_APART), rng.getrandbits(32)))
+    return plan
 
 
-def compare(plan: list[Moment], folder: Path, nodes: Nodes) -> list[Row]:
-    """Trains `folder`/unbroken and `folder`/broken, and raises unless they end alike. Returns a row for each kill."""
-    steps = plan[-1].step + STEPS_AFTER
+def compare(
+    keys: Keys, plans: dict[StoragePath, list[Fault]], folder: Path, nodes: Nodes, losses: Losses, endpoint: str = ""
+) -> list[Row]:
+    """Trains `folder`/unbroken and a run for each plan, and raises unless they end alike. A row is a fault."""
+    folder.mkdir(exist_ok=True)
     (folder / "text").write_text("".join(f"{number} times 7 is {7 * number}.\n" for number in range(3000)))
-    keys = KEYS | {"cluster.address": nodes.address, "data.path": folder / "text", "train.steps": steps}
-    with Driver(nodes, folder / "unbroken", keys | {"wandb.mode": "disabled"}) as driver:
-        driver.finish()
-    nodes.add("spare")
-    try:
-        with Driver(nodes, folder / "broken", keys) as driver:
-            rows = [_strike(moment, driver, nodes) for moment in plan]
-            driver.finish()
-    finally:
-        nodes.kill("spare")
-    runs = [read_run(folder / name) for name in ("unbroken", "broken")]
-    curves = [[(each["step"], each["loss"], each.get("val_loss")) for each in saved.records()] for saved in runs]
-    if curves[0] != curves[1] or [point[0] for point in curves[1]] != list(range(1, steps + 1)):
-        raise AssertionError("metrics.jsonl does not hold the unbroken run's steps, each once.")
-    expected, found = (load_model(saved).model.state_dict() for saved in runs)
-    if unequal := [name for name in expected if not torch.equal(expected[name], found[name])]:
-        raise AssertionError(f"These differ from the unbroken run's: {unequal}")
+    steps = max(plan[-1].step for plan in plans.values()) + STEPS_AFTER
+    keys = KEYS | keys | {"cluster.address": nodes.address, "data.path": folder / "text", "train.steps": steps}
+    if "model.implementation" in keys:
+        keys["model.init_from"] = publish(folder / "published", "qwen3_moe", torch.bfloat16, tie_word_embeddings=True)
+    environment = {"TMPDIR": str(folder), "AWS_ENDPOINT_URL_S3": endpoint}
+    with Driver(nodes, keys | {"run.dir": folder / "unbroken", "wandb.mode": "disabled"}, environment) as driver:
+        driver.ends((0,), "^Finished")
+    rows = []
+    for location, plan in plans.items():
+        with Driver(nodes, keys | {"run.dir": location}, environment) as driver:
+            striker = Striker(driver, losses)
+            for fault, following in zip(plan, [*plan[1:], None], strict=True):
+                row = striker.strike(fault, recover=not following or following.moment != "start")
+                rows.append({"store": "bucket" if location.remote else "disk"} | row)
+                print(f"{folder.name}, at step {driver.step}: {rows[-1]}", flush=True)
+            striker.finish()
+        check_equal(read_run(folder / "unbroken"), read_run(location))
     return rows
 
 
-class Driver:
-    """`launch train`, with the time at which each of its lines came."""
-
-    def __init__(self, nodes: Nodes, run_dir: Path, keys: Keys) -> None:
-        self.run_dir, self.step, self.lines = run_dir, 0, []
-        self._command = [sys.executable, "-u", "-m", "raymoe_launch", "train", *_arguments(keys), f"run.dir={run_dir}"]
-        self._nodes = nodes
-        self.start()
-
-    def __enter__(self) -> "Driver":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-
-    def start(self) -> None:
-        self._process = subprocess.Popen(
-            self._command,
-            cwd=self._nodes.desk,
-            env=os.environ | self._nodes.credentials,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        self._arrivals: queue.SimpleQueue[tuple[float, str | None]] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=(self._process.stdout, self._arrivals), daemon=True).start()
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
-
-    def read_until(self, pattern: str) -> float:
-        while True:
-            came, line = self._arrivals.get(timeout=PATIENCE_S)
-            if line is None:
-                raise RuntimeError("\n".join([f"The driver ended before {pattern!r}:", *self.lines[-40:]]))
-            self.lines.append(line)
-            if logged := re.match(r"step +(\d+)/", line):
-                self.step = int(logged[1])
-            if re.search(pattern, line):
-                return came
-
-    def finish(self) -> None:
-        self.read_until("^Finished")
-        if code := self._process.wait(PATIENCE_S):
-            raise RuntimeError(f"The driver finished, and then exited with {code}.")
-
-    @staticmethod
-    def _listen(stream, arrivals) -> None:
-        with stream:
-            for line in stream:
-                arrivals.put((time.perf_counter(), line.rstrip()))
-        arrivals.put((time.perf_counter(), None))
+def check_equal(unbroken: SavedRun, broken: SavedRun) -> None:
+    """Each step's results, and every tensor of the last checkpoint: weights, moments, biases and frozen matrices."""
+    expected, found = (_last_tensors(saved) for saved in (unbroken, broken))
+    if unequal := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+        raise AssertionError(f"In {broken.dir}, these differ from the unbroken run's: {unequal}")
+    curves = [[[record.get(name) for name in RESULTS] for record in saved.records()] for saved in (unbroken, broken)]
+    if curves[0] != curves[1]:
+        raise AssertionError(f"In {broken.dir}, metrics.jsonl does not hold the unbroken run's steps, each once.")
 
 
-def _strike(moment: Moment, driver: Driver, nodes: Nodes) -> Row:
-    while driver.step < moment.step:
-        driver.read_until("^step")
-    time.sleep(moment.delay_s)
-    workers, store = nodes.workers(), CheckpointStore(driver.run_dir)
-    victim = workers[moment.victim]
-    node = nodes.holding(victim.pid)
-    deadline = time.monotonic() + PATIENCE_S
-    while time.monotonic() < deadline:
-        with _frozen(workers):  # so that the save cannot end between the look and the kill
-            saving = any(not store.is_committed(step) for step in store.steps()[:1])
-            if saving or not moment.during_save:
-                killed = time.perf_counter()
-                {"worker": victim.kill, "node": lambda: nodes.kill(node), "driver": driver.kill}[moment.kind]()
-                break
-        time.sleep(0.001)
-    else:
-        raise RuntimeError("No save was seen under way.")
-    if moment.kind == "driver":
-        driver.start()
-    driver.read_until("^Run folder" if moment.kind == "driver" else "Restarting")
-    seconds = driver.read_until("^step") - killed
-    row = {"killed": moment.kind, "during a save": saving, "went on with step": driver.step, "seconds": seconds}
-    if lingering := {*workers} & {*nodes.workers()}:
-        raise AssertionError(f"Workers outlived a killed {moment.kind}: {lingering}")
-    if moment.kind == "node":
-        with _frozen(nodes.workers()):  # or the training would run past the next moments
-            nodes.add(node)
-    return row
+def _last_tensors(saved: SavedRun) -> dict[str, bytes]:
+    """As PyTorch's own reader finds them."""
+    found = {}
+    for folder in CheckpointStore(saved.dir).folders(saved.config.train.steps):
+        with tempfile.TemporaryDirectory() as copy, warnings.catch_warnings(action="ignore"):
+            for file in folder.children():
+                file.copy_to(StoragePath(copy) / file.name)
+            described = dcp.FileSystemReader(copy).read_metadata().state_dict_metadata
+            state = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in described.items()}
+            dcp.load(state, checkpoint_id=copy, no_dist=True)
+        found |= {name: each.flatten().view(torch.uint8).numpy().tobytes() for name, each in state.items()}
+    return found
 
 
-@contextlib.contextmanager
-def _frozen(processes: list[psutil.Process]) -> Iterator[None]:
-    for process in processes:
-        process.suspend()
-    while any(process.status() != psutil.STATUS_STOPPED for process in processes):
-        time.sleep(0.0002)
-    try:
-        yield
-    finally:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
-
-
-def _arguments(keys: Keys) -> list[str]:
-    return [f"{name}={value}" for name, value in keys.items()]
+def _result(rows: list[Row]) -> Result:
+    kinds = [*dict.fromkeys(share.kind for share in FAULTS.values())]
+    paths = [*dict.fromkeys(row["path"] for row in rows)]
+    counts = Counter((row["path"], FAULTS[row["fault"]].kind) for row in rows)
+    by_path = [{"path": path} | {kind: counts[path, kind] for kind in kinds} for path in paths]
+    by_fault = []
+    for name in FAULTS:
+        own = [row for row in rows if row["fault"] == name]
+        seconds = [row["seconds"] for row in own if row["seconds"] is not None]
+        during = {moment: sum(row["during"] == moment for row in own) for moment in ("a step", "a save", "a start")}
+        times = {"median s": statistics.median(seconds) if seconds else None, "worst s": max(seconds, default=None)}
+        by_fault.append({"fault": name} | during | {"restarts": sum(row["restarts"] for row in own)} | times)
+    notes = [
+        f"A head and three one-core nodes, of which one is spare, with `{' '.join(arguments(KEYS))}`. Each path has a"
+        " run on a tmpfs, and one in SeaweedFS behind a proxy. Whenever a command ends, the same is run again. All"
+        " tensors of the last checkpoint, and each step's results, equal those of an unbroken run, bit for bit.",
+        "A time runs to the next step: from a kill, a signal or the beginning of a stall, and from the end of the other"
+        " faults. There is none where the next fault came first.",
+        *(f"- {path}: `{' '.join(arguments(PATHS[path]))}`" for path in paths),
+    ]
+    tables = {"Faults that struck": by_path, "When they struck, and the recovery": by_fault, "Each fault": rows}
+    return Result(notes, tables, [Target("Faults that struck, and changed no bit", len(rows), "at least", 200, "")])

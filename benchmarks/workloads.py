@@ -36,6 +36,7 @@ class Options:
     scratch: Path
     data: Path | None
     steps: int | None
+    only: str | None = None
 
     def turns(self, full: int) -> int:
         return 2 if self.quick else full
