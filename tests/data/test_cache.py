@@ -116,7 +116,9 @@ def test_a_damaged_cache_is_rebuilt(corpus_of, cache, tmp_path, monkeypatch, nam
     assert contents(prepare_corpus(DataConfig(path=str(tmp_path / "text.txt")), cache)) == whole
 
 
-@pytest.mark.parametrize("change", [{"responses_digest": None}, {"largest_id": "7"}, {"skipped": -1}, {"reader": []}])
+@pytest.mark.parametrize(
+    "change", [{"responses_digest": None}, {"learned_digest": "a"}, {"largest_id": "7"}, {"skipped": -1}]
+)
 def test_a_cache_whose_manifest_is_json_and_wrong_is_rebuilt(corpus_of, change):
     raw = samples.pairs([("a", "b"), ("c", "d")])
     corpus = corpus_of(raw, "a.jsonl", vocab=256, **samples.PAIRS)

@@ -92,6 +92,12 @@ def test_a_bad_offset_in_an_arrow_file_does_not_abort_the_process(corpus_of):
         corpus_of(raw.replace(struct.pack("<4i", 0, 2, 4, 6), struct.pack("<4i", 0, 5, 4, 6)), "a.feather")
 
 
+def test_a_parquet_column_whose_name_is_damaged_is_refused(corpus_of):
+    raw = samples.parquet({"text": TEXTS}, store_schema=False).replace(b"text", b"te\xf8t")
+    with pytest.raises(ConfigError, match="is cut short, damaged or not Parquet"):
+        corpus_of(raw, "a.parquet")
+
+
 def test_a_npy_header_that_numpy_cannot_parse_is_refused(corpus_of):
     with pytest.raises(ConfigError, match=r"a\.npy cannot be read as tokens"):
         corpus_of(npy(IDS).replace(b"), }", b"   }"), "a.npy")

@@ -47,7 +47,7 @@ def test_what_does_not_fit_in_a_sweeps_record_is_named(tmp_path, change):
 
 
 def test_lines_of_the_metrics_and_of_their_index_that_make_no_sense_are_passed_over(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text(f'{{"step": 1}}\n{DEEP}\n{{"step": 2}}\n')
+    (tmp_path / "metrics.jsonl").write_text(f'{{"step": 1}}\n{DEEP}\n{{"step": {10**30}}}\n{{"step": 2}}\n')
     (tmp_path / "metrics-index.jsonl").write_text('{"format": 1, "step": 1, "start": 0}\n')
     history = History(tmp_path)
     assert [each.record for each in history.summaries(history.path.parts())] == [{"step": 1}, {"step": 2}]

@@ -113,10 +113,10 @@ class Part:
         manifest, index = self.manifest, self.manifest.documents * POSITION.itemsize
         files = {} if self.shards else {TOKENS: (manifest.tokens * self.dtype.itemsize, manifest.tokens_digest)}
         files[ENDS] = index, manifest.ends_digest
-        if manifest.learned_digest and manifest.conversations_digest:
+        if manifest.learned_digest is not None:
             files[LEARNED] = manifest.tokens, manifest.learned_digest
-            files[CONVERSATIONS] = manifest.conversations * POSITION.itemsize, manifest.conversations_digest
-        return files | ({RESPONSES: (index, manifest.responses_digest)} if manifest.responses_digest else {})
+            files[CONVERSATIONS] = manifest.conversations * POSITION.itemsize, manifest.conversations_digest or ""
+        return files if manifest.responses_digest is None else files | {RESPONSES: (index, manifest.responses_digest)}
 
     def check(self, root: Path, *, contents: bool = False) -> None:
         """Checks the files' sizes, and with `contents` reads them, to find damage that keeps the sizes."""

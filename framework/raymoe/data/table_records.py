@@ -19,7 +19,7 @@ def read_table(extent: Extent, wanted: Columns, counter: ByteCounter, _: bool) -
     try:
         for row, batch in (_parquet if kind == PARQUET else _arrow)(extent, wanted, counter):
             yield from enumerate(_rows(batch), row)
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
         raise ConfigError(
             f"{extent.key}: {extent.file} is cut short, damaged or not {kind}, at or after row {row}"
             f" ({str(error).strip()}). Fetch it again, or leave it out with a glob."

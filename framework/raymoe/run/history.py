@@ -142,7 +142,8 @@ def parse(line: bytes) -> Record:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return {}
-    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else {}
+    step = record.get("step") if isinstance(record, dict) else None
+    return record if isinstance(step, int) and 0 <= step < 2**63 else {}
 
 
 def _line(record: Record) -> bytes:
