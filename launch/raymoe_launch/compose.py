@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -167,19 +167,26 @@ class Composer:
             name: values[name] if name in auto | unset else typed(name, each, KEYS) for name, each in resolved.items()
         }
 
-    def config(self, overrides: Sequence[Override]) -> Config:
+    def config(self, overrides: Sequence[Override], varying: Sequence[str] = ()) -> Config:
+        """`varying` are the keys in which a sweep's trials may differ."""
         values, chosen = self.values(overrides), self._chosen(overrides)
         by_hand = _on_the_line(overrides) if is_whole(self._in_file, KEYS) else chosen
         for name, variable in FROM_WANDB.items():
             if name not in by_hand and values[name] == KEYS[name].default:
                 values[name] = os.environ.get(variable) or values[name]
         config = Config.from_flat(derive_keys(values, chosen))
-        if "data.isolate_documents" in _on_the_line(overrides) and not config.data.isolate_documents:
-            from raymoe.data.sources import names_conversations  # only now, as it loads numpy
-
-            if names_conversations(config.data):
-                raise ConfigError("data.isolate_documents=false, but conversations never see each other. Leave it out.")
+        config.refuse_idle(by_hand, varying)
+        if "data.isolate_documents" in _on_the_line(overrides) and not config.data.isolate_documents and _chats(config):
+            raise ConfigError("data.isolate_documents=false, but conversations never see each other. Leave it out.")
+        if config.model.seq_len % config.parallel.context and not _chats(config):
+            config.check_length()
         return config
+
+    def of_presets(self, groups: Iterable[str]) -> Iterator[str]:
+        """The keys that any preset of these groups sets."""
+        for group in self._presets.keys() & groups:
+            for name in self._presets[group]:
+                yield from _preset_values(self._presets[group], group, name)
 
     def _chosen(self, overrides: Sequence[Override]) -> dict[str, Any]:
         """The keys that the user has written, as opposed to a preset."""
@@ -228,6 +235,12 @@ class Composer:
                 if is_saved:
                     overruled |= _replaced(self._presets[name], name, value, self._in_file)
         return {key: value for key, value in self._in_file.items() if key not in overruled}
+
+
+def _chats(config: Config) -> bool:
+    from raymoe.data.sources import names_conversations  # only now, as it loads numpy
+
+    return names_conversations(config.data)
 
 
 def _value(name: str, text: str, several: bool) -> Any:

@@ -13,6 +13,7 @@ from raymoe.config import Config, RaymoeError
 from raymoe.testing.findings import Comparison, Coverage, Findings
 from raymoe.testing.shrink import changes, reads_datasets, shrink
 from raymoe.train.events import Report
+from raymoe.train.own_code import check_from_the_driver
 
 if TYPE_CHECKING:
     import torch
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 def run(config: Config) -> None:
     small = shrink(config)
     if config.cluster.address is None:
-        for target in config.own_code():
-            target.check_is_here()
+        check_from_the_driver(config)
     with Cluster(config.cluster.address) as cluster:
         placement = cluster.place(config.cluster)
         shrunk = [f"{key}={_plain(new)} (from {_plain(old)})" for key, (old, new) in changes(config, small).items()]

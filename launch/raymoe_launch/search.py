@@ -36,6 +36,7 @@ class Search:
         self._swept = {each.name: each.value for each in self._overrides if each.is_swept}
         fixed = [each for each in self._overrides if not each.is_swept]
         self.keys = sorted(self._swept)
+        self._varying = [*self.keys, *composer.of_presets(self.keys)]
         self.values = composer.values(fixed, complete=False)  # which the swept keys are still to override
         self.fixed = {key: value for key, value in self.values.items() if key not in self.keys}
         self._refuse_swept_places(composer.written(fixed))
@@ -55,13 +56,13 @@ class Search:
             raise ConfigError(f"This sweep has more than {MAX_TRIALS:,} trials, which is the limit. Split it up.")
 
     def config(self, point: Point) -> Config:
-        return self._composer.config(self._at(point))
+        return self._composer.config(self._at(point), self._varying)
 
     def config_of(self, values: Mapping[str, str]) -> Config:
         """For a trial's `swept_values`, which may be from an earlier command."""
         earlier = [self._composer.read(f"{key}={value}") for key, value in values.items()]
         fixed = [each for each in self._at({}) if each.name not in values]
-        return self._composer.config([*fixed, *earlier])
+        return self._composer.config([*fixed, *earlier], self._varying)
 
     def variants(self) -> Iterator[dict[str, Any]]:
         """The flat values with each listed value of each swept key in turn, to see all that a trial may name."""

@@ -29,7 +29,7 @@ def random_model(seed, **changes):
         "vocab": rng.randint(101, 120),
         "tie_embeddings": rng.random() < 0.5,
         "qk_norm": rng.choice(["head", "full", "none"]),
-        "dense_hidden": rng.choice([None, 19]),
+        "dense_hidden": rng.choice([None, 19 if dense_layers else None]),
         "stream": rng.choice(["single", "coupled"]),
         "depth.skip": rng.choice([0.0, 0.3]) if dense_layers < layers else 0.0,
         "moe.experts": experts,

@@ -65,6 +65,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("train cluster.workers=3", "global_batch=16 does not divide by cluster.workers=3"),
         ("train cluster.workers=8192 train.global_batch=8192 cluster.device=cpu", r"workers=8192 .* has \d+ cores"),
         ("train model=7b model.layers=1024 cluster.device=cpu", r"needs at least [\d,.]+ GiB.* has [\d,.]+ GiB"),
+        ("train train.global_batch=1000000000", "must be at most 10000000"),
+        ("train train.steps=1000000000000000000", "must be at most 1000000000"),
+        (
+            "train data.path=short cluster.workers=3 parallel.context=3 model.heads=6 model.head_dim=2",
+            "128 does not div",
+        ),
         ("train data.path=[/bold]absent", r"\[/bold\]absent"),
         ("train data.path=empty", "empty is empty"),
         ("train data.path=short", "too short.*model.seq_len=128 needs 129"),
@@ -119,3 +125,30 @@ def test_the_driver_does_not_load_torch():
 def test_the_reference_of_keys_matches_the_schemas():
     page = Path(__file__).parents[2] / "docs" / "config.md"
     assert page.read_text() == reference.markdown() + "\n", "run: python -m raymoe_launch.reference > docs/config.md"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("model.moe.router._target_=examples.cosine_router.Cosine", "no attribute 'Cosine'"),
+        ("train.loss._target_=examples.distilation.Distillation", "No module named 'examples.distilation'"),
+        ("train.callbacks.0._target_=torch.nn.Identity", "not a subclass of raymoe.Callback"),
+        ("optim.custom._target_=torch.optim.SGD optim.custom.momentom=0.9", "'momentom'"),
+        ("data.dataset._target_=examples.own_dataset.Sums data.dataset.above=1", "'above'"),
+        ("model.custom._target_=examples.own_model.ConvMoE model.heads=2", "model.heads=2 would have no effect"),
+    ],
+)
+def test_a_mistake_in_naming_own_code_is_refused_before_ray_starts(keys, message, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    assert main(["train", *keys.split()]) == 2
+    assert message in capfd.readouterr().err and list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_driver_without_torch_refuses_it_too(tmp_path):
+    (tmp_path / "mine.py").write_text("print('Loading')")
+    code = "import sys; from raymoe_launch.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "train", "train.loss._target_=mine.Loss", "data.path=absent"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.stdout == "2 False\n"
+    assert ended.stderr.startswith("Error: train.loss._target_=mine.Loss cannot be imported")

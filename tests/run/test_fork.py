@@ -111,7 +111,7 @@ def test_a_bad_fork_is_refused_and_leaves_no_folder(text, parent, tmp_path, insi
     ],
 )
 def test_a_fork_may_change_how_weights_train_but_not_what_they_compute(old, new, barred):
-    assert incompatible_keys(small(old), small(new)) == barred
+    assert incompatible_keys(small(old), small().with_keys(new)) == barred
 
 
 def test_forks_of_two_parents_get_two_default_folders(tmp_path, monkeypatch):

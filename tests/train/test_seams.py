@@ -16,13 +16,13 @@ import raymoe
 from examples.own_model import ConvMoE
 from raymoe.cluster import train_on_ray
 from raymoe.config import ConfigError, MoEConfig
+from raymoe.config.optim import learning_rate
 from raymoe.inference import generate, load_model
 from raymoe.run.folder import open_run
 from raymoe.testing import check_gradients
 from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.loop import run_worker
-from raymoe.train.optimizer import learning_rate
 from raymoe.train.trainer import Trainer
 from tests.inference.trained import launch, train_run
 from tests.runs import CPU, small

@@ -11,10 +11,10 @@ from torch.testing import assert_close
 
 from raymoe import Layout
 from raymoe.config import OptimConfig, TrainingError
+from raymoe.config.optim import learning_rate
 from raymoe.data import Batch
 from raymoe.testing.reference import reference_losses
 from raymoe.train.metrics import step_metrics
-from raymoe.train.optimizer import learning_rate
 from raymoe.train.trainer import Trainer
 from tests.runs import CPU, join_experts, small, whole
 

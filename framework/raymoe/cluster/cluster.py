@@ -10,15 +10,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from raymoe.cluster.environment import forwarded_environment
-from raymoe.cluster.placement import Placement, host_bytes, layouts, memory_bytes, place_here, place_on, this_machine
+from raymoe.cluster.placement import Placement, host_bytes, layouts, place_here, place_on, this_machine
 from raymoe.cluster.private import PrivateRay
 from raymoe.cluster.tokenizing import tokenize_on_ray
 from raymoe.cluster.training import Watch, least_memory, train_to_the_end, unwatched
 from raymoe.config import ClusterConfig, Config, ConfigError, TrainingError
+from raymoe.config.memory import Need, advising_on_memory, memory_bytes
 from raymoe.run.derived_keys import derive_keys
 from raymoe.run.folder import open_run
 from raymoe.signals import Signals
 from raymoe.train.events import Notice, Report
+from raymoe.train.own_code import check_from_the_driver
 
 if TYPE_CHECKING:
     import torch
@@ -63,10 +65,12 @@ class Cluster:
 
         return living()
 
-    def place(self, config: ClusterConfig, memory: int = 0) -> Placement:
-        """Raises ConfigError unless the workers fit, each with `memory` bytes of tensors. Starts nothing."""
+    def place(self, config: ClusterConfig, need: Need | None = None) -> Placement:
+        """Raises ConfigError unless the workers fit, each with the memory of that `need`. Starts nothing."""
         if self._address is None:
-            return place_here(config, this_machine(), memory_bytes(), memory)
+            return place_here(
+                config, this_machine(), memory_bytes(), need.total if need else 0, need.advice if need else ""
+            )
         return self._place_on_nodes(config, config.workers)
 
     def fits(self, config: Config) -> int:
@@ -75,7 +79,7 @@ class Cluster:
         placement = self._choices(config)[0]
         if self._address is not None:
             return max(1, sum(placement.room(node.total) for node in self.nodes()) // placement.workers)
-        by_memory = memory_bytes() // host_bytes(placement.workers, placement.device, least_memory(config))
+        by_memory = memory_bytes() // host_bytes(placement.workers, placement.device, least_memory(config).total)
         return max(1, min(placement.room(this_machine()) // placement.workers, by_memory))
 
     def start(self) -> None:
@@ -109,10 +113,9 @@ class Cluster:
         in_main = threading.current_thread() is threading.main_thread()  # where a signal may cut tokenising short
         with contextlib.nullcontext() if in_main else self._signals.deferred():
             self._signals.check()
-            choices = self._choices(Config.from_flat(derive_keys(config.flat())))
+            choices = self._choices(derived := Config.from_flat(derive_keys(config.flat())))
             if self._address is None:
-                for target in config.own_code():
-                    target.check_is_here()
+                check_from_the_driver(derived)
             with open_run(config, None if self._address is None else tokenize_on_ray) as run:
                 if not run.finished:
                     self.start()
@@ -124,7 +127,7 @@ class Cluster:
                         report(
                             Notice("The cluster has no GPU, so this runs on CPUs. cluster.device=cuda forbids that.")
                         )
-                    with self._holding_own_node():
+                    with self._holding_own_node(), advising_on_memory(run.config):
                         return train_to_the_end(run, partial(self._group, choices), self._signals, report)
 
     def _holding_own_node(self) -> contextlib.AbstractContextManager[object]:

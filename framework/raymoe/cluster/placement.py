@@ -11,9 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from raymoe.config import ClusterConfig, Config, ConfigError
+from raymoe.config.memory import cgroup_limit
 
 # Sharing cores is slow, but it lets a laptop debug the layout of a cluster.
 THREADS_PER_CORE = 4
@@ -30,22 +29,10 @@ class Machine:
 
 def this_machine() -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    match _cgroup_limit("cpu.max"):
+    match cgroup_limit("cpu.max"):
         case [quota, period]:
             cores = min(cores, max(1, quota // period))
     return Machine(cores, _gpus())
-
-
-def memory_bytes() -> int:
-    return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
-
-
-def _cgroup_limit(name: str) -> list[int]:
-    """A container sees the host's cores and memory, and may use only this much of them."""
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # no cgroup, or "max"
-        return []
 
 
 def _gpus() -> int:
@@ -93,7 +80,7 @@ def counted(number: float, noun: str) -> str:
     return f"{number:g} {noun}{'s' * (number != 1)}"
 
 
-def place_here(config: ClusterConfig, machine: Machine, memory: int, needed: int) -> Placement:
+def place_here(config: ClusterConfig, machine: Machine, memory: int, needed: int, advice: str = "") -> Placement:
     """On the private cluster. `needed` is the bytes of tensors that each worker holds on its device."""
     workers, cores = config.workers, machine.cores
     device = _device(config, machine.gpus)
@@ -109,8 +96,8 @@ def place_here(config: ClusterConfig, machine: Machine, memory: int, needed: int
     total = host_bytes(workers, device, needed)
     if total > memory:
         raise ConfigError(
-            f"This model on cluster.workers={workers} needs at least {total / 2**30:,.1f} GiB of memory, and this"
-            f" machine has {memory / 2**30:,.1f} GiB. Use a smaller model or fewer workers, or give a cluster.address."
+            f"This training on cluster.workers={workers} needs at least {total / 2**30:,.1f} GiB of memory, and this"
+            f" machine has {memory / 2**30:,.1f} GiB. Use fewer workers, or give a cluster.address. {advice}".rstrip()
         )
     share = math.floor(100 * cores / workers) / 100  # rounded down, so that the shares add up within Ray's precision
     cpus = min(threads, math.floor(share)) if share >= 1 else share

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from raymoe.cluster.failures import WorkerLost
 from raymoe.cluster.placement import counted, layouts
 from raymoe.config import Config, TrainingError
+from raymoe.config.memory import Need, least_need
 from raymoe.run.folder import Run
 from raymoe.run.keys import architecture
 from raymoe.run.saved import read_run
@@ -71,22 +72,8 @@ def train_to_the_end(run: Run, new_group: NewGroup, signals: Signals, report: Re
             report(Notice(f"{cause} Restarting ({restarts} of {limit})."))
 
 
-def least_memory(config: Config) -> int:
-    """Bytes of one worker's parameters, with their gradients and moments. Activations come on top."""
-    if config.model.custom or config.optim.custom:  # unknown until a worker has imported it
-        return 0
-    tuned = architecture(config).tuned(Config() if config.model.own_code() else config)
-    parallel, workers, wide = config.parallel, config.cluster.workers, 8 if config.train.precision == "fp64" else 4
-    copies = 2 if config.optim.algorithm == "muon" else 3
-    return sum(
-        each
-        * (
-            sum(size) // workers
-            if parallel.shard
-            else (size.dense + size.experts // parallel.expert) // parallel.pipeline
-        )
-        for size, each in ((tuned.held, wide), (tuned.trained, copies * wide), (tuned.narrow, 2 - wide))
-    )
+def least_memory(config: Config) -> Need:
+    return least_need(config, None if config.model.custom else architecture(config))
 
 
 def _resized(layout: Config, full: Config) -> Notice:

@@ -12,12 +12,14 @@ class ClusterConfig(Section):
     prefix: ClassVar[str] = "cluster."
 
     address: str | None = key(None, "A running Ray cluster. `null` starts a private one.")
-    workers: int = key(1, "Ray actors: one for each GPU, or share of the CPUs.", at_least=1)
+    workers: int = key(1, "Ray actors: one for each GPU, or share of the CPUs.", at_least=1, at_most=10**6)
     min_workers: int | None = key(
         None, "Training goes on with as few as these, and grows when nodes return. `null` is `workers`.", at_least=1
     )
     device: str = key("auto", "`auto` is `cuda` where there are GPUs.", choices=("auto", "cpu", "cuda"))
-    threads: int | None = key(None, "CPU threads for each worker. `null` shares the cores out evenly.", at_least=1)
+    threads: int | None = key(
+        None, "CPU threads for each worker. `null` shares the cores out evenly.", at_least=1, at_most=4096
+    )
     timeout_s: float = key(
         300.0,
         "A worker that makes no progress for this long has hung. Also limits the save after a signal.",

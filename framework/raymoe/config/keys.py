@@ -16,6 +16,7 @@ from raymoe.config.errors import ConfigError
 from raymoe.config.targets import Target
 
 AUTO = "auto"
+LARGEST = 10**18  # of a whole number, which must fit in a tensor
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
@@ -265,3 +266,5 @@ def _check(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
     for bound, limit in field.metadata.get("bounds", {}).items():
         if not BOUNDS[bound](value, limit):
             raise ConfigError(f"{name}={value} must be {bound.replace('_', ' ')} {limit}.")
+    if isinstance(value, int) and value > LARGEST and name != "seed":
+        raise ConfigError(f"{name}={value} must be at most {LARGEST}.")

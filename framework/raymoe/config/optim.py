@@ -1,5 +1,6 @@
 """The keys that describe the optimizer and its schedule."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -63,3 +64,14 @@ class OptimConfig(Section):
         for name in "beta1", "beta2", "eps":
             if getattr(self, name) != getattr(OptimConfig, name):
                 raise ConfigError(f"optim.{name} is for the built-in AdamW. Give optim.custom its own arguments.")
+
+
+def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
+    """The rate of `step`, which counts from 1 to `steps`."""
+    if step <= config.warmup:
+        return config.lr * step / config.warmup
+    if config.schedule == "cosine":
+        height = (1 + math.cos(math.pi * (step - config.warmup) / (steps - config.warmup))) / 2
+    else:
+        height = min(1.0, (steps - step) / (config.decay_share * steps))
+    return config.lr * (config.final_lr_ratio + (1 - config.final_lr_ratio) * height)

@@ -1,41 +1,52 @@
 """The keys that describe a run, and the root of the config."""
 
-from collections.abc import Mapping
+import os
+import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from raymoe.config.cluster import ClusterConfig
 from raymoe.config.data import DataConfig
 from raymoe.config.errors import ConfigError
-from raymoe.config.keys import Role, Section, Unset, auto_key, key, target_key
+from raymoe.config.keys import AUTO, Role, Section, Unset, auto_key, key, target_key
 from raymoe.config.lora import LoraConfig, globs
 from raymoe.config.model import ModelConfig
 from raymoe.config.optim import OptimConfig
+from raymoe.config.overrides import spelled
 from raymoe.config.parallel import ParallelConfig
-from raymoe.config.presets import with_presets
+from raymoe.config.presets import is_whole, with_presets
 from raymoe.config.saving import CheckpointConfig, RunConfig
 
 FINETUNE = {"optim.lr": 5e-5, "optim.weight_decay": 0.0}  # what pretrained weights survive
 LORA = {"optim.lr": 2e-4, "optim.weight_decay": 0.0}
+MOST_STEPS = 10**9
+
+
+def launched_workers() -> int:
+    """The size of this process's group, or of the one that torchrun has started."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_world_size() if dist and dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclass
 class TrainConfig(Section):
     prefix: ClassVar[str] = "train."
 
-    steps: int = key(Unset(400), "Optimizer steps.", at_least=1, role=Role.FREE)
+    steps: int = key(Unset(400), "Optimizer steps.", at_least=1, at_most=MOST_STEPS, role=Role.FREE)
     epochs: float | None = key(
         None, "In place of `steps`: passes over the training rows.", above=0, at_most=10**9, role=Role.FREE
     )
     tokens: int | None = key(
         None, "In place of `steps`: tokens to train on, without pads.", at_least=1, at_most=10**18, role=Role.FREE
     )
-    global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1, role=Role.FIXED)
+    global_batch: int = key(16, "Sequences in one step, over all workers.", at_least=1, at_most=10**7, role=Role.FIXED)
     micro_batch: int | None = key(
         None,
         "Sequences in one forward of one worker, for gradient accumulation. `null` is its whole share, or in a"
         " pipeline the most that leaves 4 micro-batches for each stage.",
         at_least=1,
+        at_most=10**7,
     )
     precision: str = key(
         "auto",
@@ -167,7 +178,54 @@ class Config(Section):
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> Self:
         """As on the command line, `model`, `router` and `optim` choose presets, and `train.loss.x` is an argument."""
-        return super().from_flat(with_presets(values, dict(cls.declared_keys())))
+        keys = dict(cls.declared_keys())
+        flat = with_presets(values, keys)
+        if any(flat.get(f"parallel.{axis}", 1) != 1 for axis in ("expert", "context", "pipeline")):
+            flat.setdefault("cluster.workers", launched_workers())
+        config = super().from_flat(flat)
+        if not is_whole(values, keys):
+            config.refuse_idle(values)
+        return config
+
+    def refuse_idle(self, chosen: Collection[str], varying: Collection[str] = ()) -> None:
+        """Refuses a `chosen` key that has no effect, unless what it needs is `varying` among the trials of a sweep."""
+        for name, (cause, text) in self._idle().items():
+            if name in chosen and cause and cause not in varying:
+                raise ConfigError(f"{text} Leave it out, or change {cause}.")
+
+    def idle_notices(self) -> list[str]:
+        """On those that are not refused: a preset's, a stored run's, or one that serves other trials or layouts."""
+        return [text for _, text in self._idle().values()]
+
+    def _idle(self) -> dict[str, tuple[str | None, str]]:
+        """Each key that is set and has no effect, with the key that is the cause, and a sentence.
+
+        No cause is named for those that one command is meant to keep: on any layout, and for its dense baseline.
+        """
+        model, values = self.model, self.flat()
+        usual = {name: each.default for name, each in self.declared_keys()} | self.defaults_here()
+        has_specials = self.data.tokenizer not in (None, "bytes") or self.data.new_tokens or model.init_from
+        needs = {
+            "optim.decay_share": ("optim.schedule", self.optim.schedule == "wsd"),
+            "data.special_tokens": ("data.tokenizer", has_specials),
+            "model.moe.truncate": ("model.moe.capacity_factor", model.capacity or model.custom),
+            "model.moe.balance_over": ("model.moe.balance_weight", model.moe.balance_weight or model.own_code()),
+            "model.depth.loss_weight": ("model.depth.skip", model.depth.skip or model.custom),
+            "model.dense_hidden": ("model.dense_layers", model.dense_layers or model.custom or model.init_from),
+        }
+        idle: dict[str, tuple[str | None, str]] = {
+            name: (cause, f"while {cause}={spelled(values[cause])}") for name, (cause, met) in needs.items() if not met
+        }
+        if self.cluster.workers == 1:
+            idle |= {f"parallel.{name}": (None, "on one worker") for name in ("shard", "overlap", "bucket_mb")}
+        if not (model.moe_layers or model.custom or model.init_from):
+            sizes = () if model.dense_hidden else ("model.moe.hidden", "model.moe.top_k", "model.moe.shared")
+            idle |= {name: (None, "while every block is dense") for name in model.moe.flat() if name not in sizes}
+        return {
+            name: (cause, f"{name}={spelled(values[name])} has no effect {when}.")
+            for name, (cause, when) in idle.items()
+            if values[name] not in (usual[name], AUTO)
+        }
 
     def defaults_here(self) -> dict[str, Any]:
         return super().defaults_here() | (LORA if self.lora.rank else FINETUNE if self.model.starts_pretrained else {})
@@ -244,10 +302,14 @@ class Config(Section):
             for name, reason in reasons.items():
                 if reason and (size := getattr(parallel, axis)) > 1:
                     raise ConfigError(f"parallel.{axis}={size} cannot be used with {name}: {reason}. Leave one out.")
-        if model.seq_len % parallel.context:
-            raise ConfigError(f"model.seq_len={model.seq_len} does not divide by parallel.context={parallel.context}.")
+        if not (isinstance(model.seq_len, Unset) and (self.data.path or self.data.sources)):  # conversations fit it
+            self.check_length()
         if not (model.init_from or model.custom):
             self.check_cuts(model.layers, model.heads)
+
+    def check_length(self) -> None:
+        if (length := self.model.seq_len) % (context := self.parallel.context):
+            raise ConfigError(f"model.seq_len={length} does not divide by parallel.context={context}.")
 
     def check_cuts(self, layers: int, heads: int) -> None:
         self.parallel.stages(layers)

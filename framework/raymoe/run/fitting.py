@@ -8,19 +8,23 @@ from typing import Any
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.keys import Unset
+from raymoe.config.optim import learning_rate
 from raymoe.config.presets import STANDS_FOR
+from raymoe.config.run import MOST_STEPS
 from raymoe.data import Corpus, make_sampler
 from raymoe.data.packing import percentiles
 from raymoe.hf.published import describe
 from raymoe.hf.source import Source
 
 FITS = 99  # percent of the conversations
+JUMP = 1.5  # of the rate, from which a resume tells of it
 MULTIPLE = 8  # of a fitted length, which matmuls prefer
 
 
 def for_conversations(config: Config, corpus: Corpus, source: Source | None, stored: Config | None = None) -> Config:
     """`stored` is the config of a run that has begun, which keeps its length."""
     if not corpus.has_chats:
+        config.check_length()
         return config
     keys: dict[str, Any] = {"data.isolate_documents": True}
     if source and not config.model.is_decoder and not describe(source).isolates:
@@ -65,9 +69,31 @@ def with_length(config: Config, steps: int | None) -> Config:
     return config if share is None else _derived(config, "optim.warmup_share", round(share * config.train.steps))
 
 
+def schedule_notices(config: Config, before: Config, step: int) -> list[str]:
+    """For a run that starts after `step`, which it reached with the keys `before`."""
+    optim, steps, notices = config.optim, config.train.steps, []
+    if optim.warmup > steps:
+        notices.append(
+            f"train.steps={steps} ends within optim.warmup={optim.warmup}, so the rate only rises to"
+            f" {learning_rate(optim, steps, steps):.3g}, of optim.lr={optim.lr:g}. optim.warmup_share fits any length."
+        )
+    if 0 < step < steps and step <= before.train.steps:
+        old, new = (learning_rate(each.optim, step, each.train.steps) for each in (before, config))
+        if new > JUMP * old:
+            notices.append(
+                f"The rate jumps from {old:.3g} at step {step} to {learning_rate(optim, step + 1, steps):.3g}, as the"
+                " schedule follows this command's train.steps and optim keys. For a smaller jump, lower optim.lr."
+            )
+    if before.train.profile_step != (traced := config.train.profile_step) and traced and traced <= step:
+        notices.append(f"train.profile_step={traced} has no effect: the run goes on after step {step}.")
+    return notices
+
+
 def _derived(config: Config, given: str, value: int) -> Config:
     """A run's own config has both keys, and they agree."""
     values, name = config.flat(), STANDS_FOR[given]
+    if value > MOST_STEPS:
+        raise ConfigError(f"{given}={values[given]} means {value:,} steps, and a run has at most {MOST_STEPS:,}.")
     if not isinstance(values[name], Unset) and values[name] != value:
         raise ConfigError(f"{given}={values[given]} means {name}={value}, but that is {values[name]}. Leave one out.")
     return config.with_keys({name: value})

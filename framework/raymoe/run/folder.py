@@ -27,7 +27,7 @@ from raymoe.hf.source import KeptSource, Source
 from raymoe.migrations import read_stored, write_stored
 from raymoe.run import token_cache
 from raymoe.run.derived_keys import derive_keys
-from raymoe.run.fitting import for_conversations, steps_for, with_length
+from raymoe.run.fitting import for_conversations, schedule_notices, steps_for, with_length
 from raymoe.run.fork import ForkPoint, find_fork_point
 from raymoe.run.history import History
 from raymoe.run.keys import (
@@ -214,14 +214,19 @@ def _open(config: Config, lock: RunLock, tokenize: Tokenize | None) -> Run:
         fork.copy_into(store, corpus)
         before = dataclasses.replace(fork.parent.config_at(fork.step), run=config.run)
         notices += fork.notices
+    notices += [*config.idle_notices(), *schedule_notices(config, before, fork.step if fork else reached)]
     changes = [text for name, text in changed_keys(before, config).items() if not (finished and decides_result(name))]
     return Run(config, lock, _scratch(folder, run_id), run_id, corpus, finished, changes, notices, source)
 
 
 def _inherited(config: Config, folder: StoragePath) -> list[str]:
     """The data's keys that need not take effect, since the user did not choose them for this data."""
-    in_a_sweep = (folder.parent / SWEEP).exists()  # whose keys serve trials on any data
-    return [name for name in config.data.auto_keys() if in_a_sweep or config.flat()[name] == AUTO]
+    values, shared = config.flat(), {}
+    with suppress(OSError, ValueError, KeyError):  # a sweep's keys serve trials on any data, once one has taken them
+        sweep = read_stored(folder.parent / SWEEP, "sweep")
+        shared = {"data.chat_date": config.data.chat_date} | sweep["auto"]
+        shared |= {name: AUTO for trial in sweep["trials"] for name in trial["overrides"]}
+    return [name for name in config.data.auto_keys() if values[name] in (AUTO, shared.get(name))]
 
 
 def _forked_at(resumed: SavedRun | None, fork: ForkPoint | None) -> int:

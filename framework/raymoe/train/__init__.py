@@ -13,7 +13,7 @@ def train(config: Config, report: Report | None = None) -> dict[str, Any]:
     """Trains, or resumes, and returns the last logged metrics. `report` gets the events; by default they are printed.
 
     Under torchrun, or with a process group already made, every process calls this. `cluster.workers` is taken from
-    the group, but a config with `parallel.expert` above 1 must state it.
+    the group.
 
     In the main thread, Ctrl-C, SIGTERM and their like make it save, and raise Interrupted. It also saves before it
     passes on an error of `report`.

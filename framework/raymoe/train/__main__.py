@@ -5,11 +5,11 @@ import sys
 from raymoe.config import Config, ConfigError, RaymoeError
 from raymoe.config.overrides import parse_overrides, split
 from raymoe.config.presets import GROUPS, with_presets
+from raymoe.config.run import launched_workers
 from raymoe.output import expendable_output, tell
 from raymoe.run.derived_keys import derive_keys
 from raymoe.signals import Signals
 from raymoe.train import train
-from raymoe.train.standalone import launched_workers
 
 
 def parse(arguments: list[str]) -> Config:
@@ -17,7 +17,9 @@ def parse(arguments: list[str]) -> Config:
     presets = {name: text for name, text in map(split, arguments) if name in GROUPS and not text.startswith("{")}
     given = parse_overrides([word for word in arguments if split(word) not in presets.items()], keys)
     values = Config().flat() | with_presets({"cluster.workers": launched_workers(), **presets, **given}, keys)
-    return Config.from_flat(derive_keys(values, chosen=given))
+    config = Config.from_flat(derive_keys(values, chosen=given))
+    config.refuse_idle(given)
+    return config
 
 
 if __name__ == "__main__":

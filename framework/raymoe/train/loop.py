@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from raymoe.config import TrainingError
+from raymoe.config.memory import least_need, memory_bytes
 from raymoe.hf.published import architecture_of
 from raymoe.ops import library
 from raymoe.run.checkpoint import Checkpoints, is_sane
@@ -174,6 +175,11 @@ def _warn(checkpoints: Checkpoints, report: Report) -> None:
 
 def _trainer(run: Run, device: torch.device, group: IOGroup) -> Trainer:
     config = run.config
+    need = least_need(config, None if config.model.custom else architecture_of(config.model, run.source))
+    if device.type == "cuda":
+        need.check(torch.cuda.mem_get_info(device)[1], "its GPU")
+    else:
+        need.check(memory_bytes(), "its machine")
     corpus = open_data(run, group)
     if device.type == "cpu":
         tune_allocator(config.parallel.shard)

@@ -1,7 +1,6 @@
-"""The schedules, our AdamW, and what lets any optimizer step on a sharded model and resume on another layout."""
+"""Our AdamW, and what lets any optimizer step on a sharded model and resume on another layout."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,17 +17,6 @@ from raymoe.train.muon import Muon, find_matrices
 
 Groups = list[dict[str, Any]]
 _PLAIN = Tensor | int | float
-
-
-def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
-    """The rate of `step`, which counts from 1 to `steps`."""
-    if step <= config.warmup:
-        return config.lr * step / config.warmup
-    if config.schedule == "cosine":
-        height = (1 + math.cos(math.pi * (step - config.warmup) / (steps - config.warmup))) / 2
-    else:
-        height = min(1.0, (steps - step) / (config.decay_share * steps))
-    return config.lr * (config.final_lr_ratio + (1 - config.final_lr_ratio) * height)
 
 
 class AdamW:

@@ -82,6 +82,7 @@ def check_model_keys(config: Config) -> None:
     for target in Target.all_of("model.custom", config.model.custom):
         if config.train.compile and config.model.memory == "recompute":
             raise ConfigError(f"train.compile=true would have no effect on {target}, whose blocks rerun uncompiled.")
+        target.bind(**_asked_for(target, config))
         seen, defaults = {*_asked_for(target, config), *_APPLIED_FROM_OUTSIDE}, ModelConfig().resolved().flat()
         if config.model.memory == "reversible" and not {"memory", "config"} & {*_asked_for(target, config)}:
             seen.remove("memory")  # only the model itself can reverse its blocks

@@ -13,15 +13,16 @@ import torch.distributed as dist
 
 from raymoe.config import Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.hardware import prefer_expandable_segments
+from raymoe.config.memory import advising_on_memory
+from raymoe.config.run import launched_workers
 from raymoe.output import escaped, write
 from raymoe.run.folder import Run, open_run
 from raymoe.signals import KEYBOARD, Interrupted, Signals
 from raymoe.train.events import Event, GuardedReport, Logged, Notice, Report, Started
 from raymoe.train.loop import run_worker
+from raymoe.train.own_code import check_own_code
 
-
-def launched_workers() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+_NEED_LAUNCH = ("wandb.", "cluster.address", "cluster.min_workers", "cluster.max_restarts", "cluster.wait_s")
 
 
 def train_standalone(config: Config, report: Report | None) -> dict[str, Any]:
@@ -33,6 +34,7 @@ def train_standalone(config: Config, report: Report | None) -> dict[str, Any]:
         )
     config = dataclasses.replace(config, cluster=dataclasses.replace(config.cluster, workers=workers))
     device = _device(config.cluster.device)
+    check_own_code(config)
     if config.cluster.threads:
         torch.set_num_threads(config.cluster.threads)
     # A second SIGTERM is not urgent: a scheduler sends one to each process, and torchrun passes its own on.
@@ -50,7 +52,7 @@ def train_standalone(config: Config, report: Report | None) -> dict[str, Any]:
         (run,) = opened
         if isinstance(run, RaymoeError):
             raise run
-        with signals.deferred():
+        with signals.deferred(), advising_on_memory(run.config):
             record, ending = _train(run, device, GuardedReport(report or print_event), signals)
     if ending is not None:
         raise ending
@@ -68,6 +70,9 @@ def _train(
             report(Notice("Stopping at the end of this step. Press Ctrl-C again to end at once."))
         return signals.number is not None or report.error is not None
 
+    usual, values = Config().flat() | {"wandb.mode": run.config.wandb.mode}, run.config.flat()
+    idle = [name for name in values if name.startswith(_NEED_LAUNCH) and values[name] != usual[name]]
+    run.notices.extend(f"{name}={values[name]} has no effect without `launch train`." for name in idle)
     record = run_worker(run, device, report, stop)
     causes = [(signals.number, report.error is not None)] * run.config.cluster.workers
     if len(causes) > 1:

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 from raymoe.autodiff.recompute import checking_later
 from raymoe.config import Config, TrainingError
 from raymoe.config.lora import is_factor
+from raymoe.config.optim import learning_rate
 from raymoe.config.seeds import derive_seed
 from raymoe.data import Batch, Corpus, Sampler, make_sampler, set_samplers
 from raymoe.hf.source import Source
@@ -23,7 +24,7 @@ from raymoe.parallel.pipeline import one_forward_one_backward, stage_of
 from raymoe.run.checkpoint import Progress, model_tensors
 from raymoe.train.loss import MicroBatch, Sums, build_loss, chosen_precision, evaluate, forward, validation_batches
 from raymoe.train.metrics import StepResult
-from raymoe.train.optimizer import ShardedOptimizer, learning_rate
+from raymoe.train.optimizer import ShardedOptimizer
 from raymoe.train.parallelize import build_model
 
 
