@@ -1,6 +1,7 @@
 """Builds a Config from presets, a user's files and KEY=VALUE. Hydra composes the files."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from raymoe.config import Config, ConfigError, DataConfig
 from raymoe.config.keys import AUTO, Unset, unknown_key
@@ -34,6 +36,7 @@ from raymoe_launch.yaml_files import (
 )
 
 PRESETS = presets_folder()
+MAX_TRIALS = 1000
 ONE_FOR_A_SWEEP = ("run.dir", "cluster.address")
 NO_STORAGE = (
     "Leave hydra.sweeper.storage out: the sweep's folder keeps the study. Run the same command again to go on, with a"
@@ -90,7 +93,9 @@ class Composer:
 
     def read_one_run(self, arguments: Sequence[str]) -> list[Override]:
         overrides = [self.read(argument) for argument in arguments]
-        if self.tree(overrides).hydra.mode == RunMode.MULTIRUN:
+        with users_mistakes():
+            mode = self.tree(overrides).hydra.mode
+        if mode == RunMode.MULTIRUN:
             raise ConfigError("This config describes a sweep (hydra.mode=MULTIRUN). Start it with `launch train -m`.")
         return overrides
 
@@ -251,12 +256,14 @@ def _value(name: str, text: str, several: bool) -> Any:
         return tuple(values) if len(values) > 1 else values[0]
     try:
         (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
-    except (HydraException, RecursionError):
+        value: Any = override.value()
+        is_range = isinstance(value, RangeSweep) and bool(value.step)
+        count = len([*itertools.islice(value.range(), MAX_TRIALS + 1)]) if is_range else 0
+        if isinstance(value, ChoiceSweep) or (0 < count <= MAX_TRIALS and value.shuffle):
+            return tuple(parse_values("", item, {})[0] for item in override.sweep_string_iterator())
+    except (HydraException, OmegaConfBaseException, RecursionError, ArithmeticError):
         raise ConfigError(f"Cannot read the value in {name}={text}.") from None
-    value = override.value()
-    if not (isinstance(value, ChoiceSweep) or (isinstance(value, RangeSweep) and value.shuffle)):
-        return value
-    return tuple(parse_values("", item, {})[0] for item in override.sweep_string_iterator())
+    return value
 
 
 def _hydras_value(name: str, *, _root_: DictConfig) -> Any:

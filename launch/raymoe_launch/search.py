@@ -12,13 +12,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from raymoe.config import Config, ConfigError
 from raymoe.config.overrides import spelled, typed
-from raymoe_launch.compose import NO_STORAGE, ONE_FOR_A_SWEEP, Composer, Override
+from raymoe_launch.compose import MAX_TRIALS, NO_STORAGE, ONE_FOR_A_SWEEP, Composer, Override
 from raymoe_launch.yaml_files import KEYS, users_mistakes
 
 if TYPE_CHECKING:
     import optuna
 
-MAX_TRIALS = 1000
 Point = Mapping[str, Any]  # one trial's value of each swept key
 RunBatch = Callable[[Sequence[Point]], list[float]]  # gives each trial's loss
 
@@ -43,7 +42,9 @@ class Search:
         own = composer.tree(fixed).hydra
         self._settings, self.sweeper = own.sweeper, own.runtime.choices["hydra/sweeper"]
         if self.sweeper == "basic":
-            if not isinstance(size := own.sweeper.max_batch_size, int | None) or (size is not None and size < 1):
+            with users_mistakes():
+                size = own.sweeper.max_batch_size
+            if not isinstance(size, int | None) or (size is not None and size < 1):
                 raise ConfigError(f"hydra.sweeper.max_batch_size={size} must be at least 1, or null.")
             self.trials = self.at_once = math.prod(len(_listed(*swept)) for swept in self._swept.items())
         elif "optuna" in own.sweeper._target_:

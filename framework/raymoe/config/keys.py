@@ -259,6 +259,8 @@ def _check(name: str, value: Any, field: dataclasses.Field[Any]) -> None:
     if "target" in field.metadata:
         for target in Target.all_of(name, value):
             target.check_form()
+    if isinstance(value, str) and "\0" in value:
+        raise ConfigError(f"{name}={value!r} has a NUL character. In YAML, put a path with a \\ in single quotes.")
     if value == "":
         raise ConfigError(f"{name} is empty. Give it a value, or leave the key out.")
     if (choices := field.metadata.get("choices")) and value not in choices:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,7 +98,7 @@ def _for_weights(config: Config) -> str:
     return _any_of(ways)
 
 
-def _any_of(ways: dict[str, object]) -> str:
+def _any_of(ways: Mapping[str, object]) -> str:
     return f"Try {', or '.join(way for way, applies in ways.items() if applies)}."
 
 

@@ -89,6 +89,8 @@ def assign(values: dict[str, Any], name: str, value: Any, keys: Keys) -> None:
     if key := holder(name, keys):
         empty: Any = [] if list in value_types(keys[key]) else {}
         inside = name.removeprefix(key).split(".")[1:]
+        if len(inside) > MAX_NESTING:
+            raise ConfigError(f"The value of {key} nests more than {MAX_NESTING} deep.")
         values[key] = _updated(values.get(key) or empty, inside, value, key)
     elif not (inside := keys_in(name, keys)):
         raise unknown_key(name, keys)
@@ -125,7 +127,7 @@ def typed(name: str, value: Any, keys: Keys) -> Any:
 
 def as_number(word: str) -> int | float | str:
     """The word itself, unless it is a number by Hydra's grammar, which has no octal, hexadecimal or 1:30."""
-    if not _NUMBER.fullmatch(word):
+    if len(word) > 1000 or not _NUMBER.fullmatch(word):  # Python converts no more than 4,300 digits
         return word
     return int(word) if re.fullmatch(r"[\d_+-]+", word) else float(word)
 
