@@ -69,6 +69,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except MemoryError as error:
+        write(sys.stderr, f"Error: Out of memory. Lower train.micro_batch or model.seq_len. {error}".rstrip() + "\n")
+        return 1
     except (RaymoeError, OSError) as error:
         write(sys.stderr, f"Error: {escaped(str(error))}\n")
         return 2 if isinstance(error, ConfigError) else 1

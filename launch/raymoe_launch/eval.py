@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from raymoe.config.memory import Need, memory_bytes
 from raymoe.run.saved import read_run
 from raymoe_launch.cli import parse_options
 from raymoe_launch.loading import RunOptions, note
@@ -30,6 +31,10 @@ class EvalOptions(RunOptions):
 def main(arguments: Sequence[str]) -> None:
     options = parse_options(EvalOptions, "eval", arguments)
     trained = options.load(read_run(options.location))
+    config, model = trained.config, trained.config.model
+    per_token = 24 + 4 * model.width * (trained.device.type == "cpu")  # a batch's three arrays, and the embeddings
+    advice = f"Lower train.micro_batch={config.micro_batch} or model.seq_len={model.seq_len}."
+    Need(config.micro_batch * model.seq_len * per_token, advice).check(memory_bytes(), "this machine")
     loss, tokens = trained.evaluate()
     rows, limit = len(trained.held_out()), trained.config.eval.sequences
     perplexity = math.inf if loss > 700 else math.exp(loss)

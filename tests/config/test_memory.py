@@ -140,5 +140,18 @@ def test_without_ray_the_error_keeps_its_type_and_names_only_what_is_left_to_try
         train(small(keys))
 
 
+def test_an_evaluation_is_held_to_memory_too(text, tmp_path, capsys, monkeypatch):
+    from raymoe.train import train
+    from raymoe_launch.cli import main
+    from tests.runs import small
+
+    train(small({"data.path": text, "run.dir": tmp_path, "train.steps": 1, "data.packing": False}))
+    assert main(["eval", f"run.dir={tmp_path}", "train.micro_batch=1e7", "model.seq_len=1e7"]) == 2
+    assert "GiB. Lower train.micro_batch=10000000 or model.seq_len=10000000." in capsys.readouterr().err
+    monkeypatch.setattr("raymoe.data.Sampler.take", lambda *_: bytearray(2**60))
+    assert main(["eval", f"run.dir={tmp_path}"]) == 1
+    assert capsys.readouterr().err.startswith("Error: Out of memory")
+
+
 if __name__ == "__main__":
     print(json.dumps(refusals()))

@@ -70,7 +70,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("train cluster.workers=8192 train.global_batch=8192 cluster.device=cpu", r"workers=8192 .* has \d+ cores"),
         ("train model=7b model.layers=1024 cluster.device=cpu", r"needs at least [\d,.]+ GiB.* has [\d,.]+ GiB"),
         ("train train.global_batch=1000000000", "must be at most 10000000"),
-        ("train train.steps=1000000000000000000", "must be at most 1000000000"),
+        ("train train.steps=1e18", "must be at most 1000000000"),
         (
             "train data.path=short cluster.workers=3 parallel.context=3 model.heads=6 model.head_dim=2",
             "128 does not div",

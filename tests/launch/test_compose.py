@@ -53,10 +53,11 @@ def test_text_can_be_null_quoted_or_interpolated_once(monkeypatch):
 
 def test_a_whole_number_may_be_written_as_a_float_and_null_as_none(tmp_path, monkeypatch):
     monkeypatch.setenv("BATCH", "32")
+    monkeypatch.setenv("SEED", str(2**62 + 1))
     (tmp_path / "optim").mkdir()
     (tmp_path / "optim" / "mine.yaml").write_text("warmup: 2e2\nclip: None\nlr: 1")
     overrides = ["optim=mine", "train.steps=1e3", "cluster.address=None", "train.global_batch=${oc.env:BATCH}"]
-    config = compose([*overrides, f"seed={2**62 + 1}"], tmp_path)
+    config = compose([*overrides, "seed=${oc.env:SEED}"], tmp_path)
     values = [config.train.steps, config.optim.warmup, config.train.global_batch, config.optim.lr, config.seed]
     assert list(map(repr, values)) == ["1000", "200", "32", "1.0", str(2**62 + 1)]
     assert config.cluster.address is config.optim.clip is None

@@ -25,7 +25,7 @@ class Need(NamedTuple):
     def check(self, available: int, where: str) -> None:
         if self.total > available:
             raise ConfigError(
-                f"A worker needs at least {self.total / GIB:,.1f} GiB of memory, and {where} has"
+                f"This needs at least {self.total / GIB:,.1f} GiB of memory, and {where} has"
                 f" {available / GIB:,.1f} GiB. {self.advice}"
             )
 

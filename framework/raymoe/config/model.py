@@ -51,6 +51,7 @@ class ModelConfig(Section):
         Unset(128),
         "Tokens in one sequence. For conversations, the default gives way to a length that fits 99% of them.",
         at_least=1,
+        at_most=10**8,
         role=Role.FIXED,
     )
     vocab: int = key(256, "Rows of the embedding. The default gives way to `init_from` or the tokenizer.", at_least=2)

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from raymoe.config.errors import ConfigError
@@ -116,12 +117,12 @@ def typed(name: str, value: Any, keys: Keys) -> Any:
     if bool in types:
         return FLAGS.get(word, value)
     if (int in types or float in types) and type(value) is not bool:
-        with contextlib.suppress(ValueError, OverflowError):
+        with contextlib.suppress(ValueError, ArithmeticError):
             number = float(value)
             if float in types:
                 return number
-            if number.is_integer() and abs(number) < 2**53:
-                return int(number)
+            if number.is_integer():
+                return int(Decimal(word))  # exact, unlike a float above 2**53
     return str(value) if str in types else value
 
 
