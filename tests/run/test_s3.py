@@ -25,7 +25,7 @@ from raymoe.train import train
 from raymoe.train.events import Logged
 from raymoe.train.loop import run_worker
 from tests.runs import CPU, small
-from tests.s3 import LOSSES, free_ports, proxy, s3  # noqa: F401
+from tests.s3 import free_ports, proxy, s3  # noqa: F401
 from tests.test_storage import check_every_operation
 from tests.whole_runs import Crash, assert_same_bits, curve, notices, run, saved_steps, saved_tensors, started_at
 
@@ -274,9 +274,10 @@ def behind_a_proxy(s3, fate_of):
         yield
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_lost_requests_are_tried_again_however_many_were_lost_before(s3, loss):
-    file, fates = StoragePath(s3.url()) / "file", itertools.cycle([loss, None])
+def test_lost_requests_are_tried_again_however_many_were_lost_before(s3):
+    """Two at a time, since curl repeats the first by itself. The library's standard strategy ends at 100 retries."""
+    file = StoragePath(s3.url()) / "file"
+    fates = itertools.chain([None, None, "half an answer"], itertools.cycle(["request", "answer", None]))
     with behind_a_proxy(s3, lambda request: next(fates)):
         file.write_bytes(b"whole")
         assert [file.read_bytes() for _ in range(60)] == [b"whole"] * 60
