@@ -18,9 +18,9 @@ def as_peft(
     """
     tensors, stacks = {}, [name for name, (a, _) in pairs.items() if a.dim() == 3]
     for name, (a, b) in pairs.items():
-        module = stored.get(name, name).rpartition(".")[0]
+        owner, module = (each.rpartition(".")[0] for each in (name, stored.get(name, name)))
         if name in stacks:  # PEFT wraps the module once more for each of its stacks
-            module += ".base_layer" * sum(each.startswith(f"{module}.") for each in stacks[stacks.index(name) + 1 :])
+            module += ".base_layer" * sum(each.startswith(f"{owner}.") for each in stacks[stacks.index(name) + 1 :])
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
         for side, factor in ("A", a), ("B", b):
             tensors[f"base_model.model.{module}.lora_{side}.weight"] = factor.contiguous().clone()

@@ -5,6 +5,7 @@ names that we use and that it does not export, and tests/hf/test_families.py fai
 """
 
 import copy
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -67,11 +68,17 @@ class Conversion:
         self._stems = {".".join(re.findall(r"(.*?)\.(\d+)\.|$", name)[0]) for name in self.state}
 
     def renamed_twice(self) -> dict[str, str]:
-        """The name on disk of each tensor whose name in the model the rules would change once more."""
-        plain = {unit.target: unit.sources[0][1] for unit in self.units if unit.converter is None}
-        return {
-            name: stored for name, stored in plain.items() if rename_source_key(name, self._renamings, [])[0] != name
-        }
+        """Each name in the model that the rules would change once more, with the start that it has on disk."""
+        found = {}
+        for unit in self.units:
+            if self._renamed(unit.target) != unit.target:
+                renamed = self._renamed(stored := unit.sources[0][1])
+                end = os.path.commonprefix([stored[::-1], renamed[::-1]])[::-1]
+                found[unit.target] = stored.removesuffix(end) + unit.target.removeprefix(renamed.removesuffix(end))
+        return found
+
+    def _renamed(self, name: str) -> str:
+        return rename_source_key(name, self._renamings, [])[0]
 
     def is_foreign(self, name: str, predicts_ahead: bool) -> bool:
         """Whether a left-over tensor is of a module that the model lacks, or is one that the family ignores."""
