@@ -42,7 +42,7 @@ from raymoe_launch import export
 
 PAGE, MARK = Path(__file__).parents[1] / "docs/families.md", "<!-- python -m benchmarks families -->"
 THEIR_CODE = {"model.implementation": "transformers"}
-BOUNDS = {"fp32": 1e-3, "fp64": 1e-5}
+BOUNDS = {"fp32": 1e-3, "fp64": 1e-10}
 LAYOUTS = {
     "fp32": {"parallel.expert": 2},
     "fp64": {"parallel.expert": 2, "parallel.shard": True, "model.memory": "recompute"},

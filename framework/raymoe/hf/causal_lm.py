@@ -58,6 +58,8 @@ def adapt(
         use_our_norms(block)
         if precise:  # here too, since a rerun in backward is not within the model's call
             block.forward = promoting(block.forward)
+    if precise and type(head := find_head(model)) is not nn.Linear:  # nor is the loss
+        head.forward = promoting(head.forward)
     lm = _LanguageModel(model, call, precise, our_attention)
     vars(model).update(blocks=blocks, predict=lm.predict, ends=(model.get_input_embeddings(), find_head(model)))
     vars(model)["context"] = None  # a `ContextSplit`, once it is given one
