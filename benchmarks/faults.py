@@ -218,7 +218,7 @@ class Striker:
         """It is kept full, but for less room than a checkpoint needs, until the command has ended."""
         ballast, room = Path(self._driver.folder.parent / "ballast"), 4096 * self._rng.choice([0, 0, 1, 4, 16])
         self._at_the_moment(lambda: _fill(ballast, room))
-        _wait(lambda: _fill(ballast, room) or self._driver.process.poll() is not None, "The command's end")
+        _wait(lambda: _fill(ballast, room) or self._has_ended(), "The command's end")
         self._driver.ends((1, 2), f"^Error: .*{os.strerror(errno.ENOSPC)}")
         ballast.unlink()
         self._detail, self._since = f"{room} bytes left", time.perf_counter()
@@ -228,7 +228,7 @@ class Striker:
         """Fewer in a row than a request has tries."""
         loss, count = self._rng.choice(LOSSES), self._rng.randint(1, 6)
         pattern = self._arm(loss, count)
-        _wait(lambda: self._losses.lost == count or self._driver.process.poll() is not None, "The requests")
+        _wait(lambda: self._losses.lost == count or self._has_ended(), "The requests", every_s=0.005)
         self._detail, self._since = f"{loss} of {count} x {pattern}", time.perf_counter()
         return False
 
@@ -239,8 +239,8 @@ class Striker:
         self._detail, self._since = f"{self._losses.lost} requests, from {pattern}", time.perf_counter()
         self._losses.arm("", "request", 0)
         newest = self._newest()
-        _wait(lambda: self._newest() > newest or self._driver.process.poll() is not None, "A save, or the end")
-        if self._driver.process.poll() is None:
+        _wait(lambda: self._newest() > newest or self._has_ended(), "A save, or the end")
+        if not self._has_ended():
             return False
         self._driver.ends((1, 2), "^Error: .*NETWORK_CONNECTION")
         return self._run_again()
@@ -295,7 +295,7 @@ class Striker:
             while (came := driver.read_until("^step")) < self._since:
                 pass
             newest = self._newest()  # a save that the fault has spoilt would end the command before the next
-            _wait(lambda: self._newest() > newest or driver.process.poll() is not None, "The next save")
+            _wait(lambda: self._newest() > newest or self._has_ended(), "The next save", every_s=0.03)
             driver.read_what_came()
             return came - self._since
         self._start_s, last = 0.8 * (driver.read_until(STARTED) - began), driver.step
@@ -305,6 +305,9 @@ class Striker:
         if lingering := {*self._workers} & {*self._nodes.workers()}:
             raise AssertionError(f"Workers outlived their replacements' start: {lingering}")
         return seconds
+
+    def _has_ended(self) -> bool:
+        return self._driver.process.poll() is not None
 
     def _newest(self) -> int:
         return next(filter(self._store.is_committed, self._store.steps()), 0)
