@@ -4,6 +4,7 @@ import configparser
 import contextlib
 import dataclasses
 import itertools
+import logging
 import math
 import os
 import queue
@@ -94,6 +95,7 @@ class Tracker:
 
     def _prepare(self) -> None:
         os.environ["WANDB_SILENT"] = "true"
+        logging.raiseExceptions = False  # on a full disk, each line of W&B's debug log would print a traceback
         os.environ.setdefault("WANDB_CACHE_DIR", str(self._run.scratch / "wandb" / "cache"))
         # Now, while Ray boots, and not in the thread, where importing wandb would race Ray's imports.
         self._settings = user_settings()

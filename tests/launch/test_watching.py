@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 import random
 import signal
@@ -184,6 +185,13 @@ def test_a_finished_run_names_the_changes_that_it_ignores(run):
     notices = []
     advise(dataclasses.replace(run, finished=True, changes=["eval.every from 1 to 2"]), notices.append)
     assert notices == [Notice("It is not trained again, though this command changes eval.every from 1 to 2.")]
+
+
+def test_wandbs_debug_log_on_a_full_disk_prints_no_traceback(run, capsys, monkeypatch):
+    monkeypatch.setattr(logging, "raiseExceptions", True)
+    with contextlib.suppress(OSError), open("/dev/full", "w") as full, tracking.Tracker(run, print):
+        logging.StreamHandler(full).emit(logging.makeLogRecord({"msg": "run started"}))
+    assert "Traceback" not in capsys.readouterr().err
 
 
 def test_a_wandb_failure_is_one_notice(run):
