@@ -24,6 +24,7 @@ from raymoe.run.store import CheckpointStore
 from raymoe.storage import StoragePath
 from tests.cluster.nodes import Nodes
 from tests.hf.published import publish
+from tests.launch.commands import read_wandb
 from tests.s3 import proxy, s3_server
 
 KEYS: Keys = {
@@ -139,7 +140,9 @@ def compare(
                 rows.append({"store": "bucket" if location.remote else "disk"} | row)
                 print(f"{folder.name}, at step {driver.step}: {rows[-1]}", flush=True)
             striker.finish()
-        check_equal(read_run(folder / "unbroken"), read_run(location))
+        check_equal(read_run(folder / "unbroken"), broken := read_run(location))
+        if keys["wandb.mode"] == "offline" and not location.remote:
+            _check_wandb(broken)
     return rows
 
 
@@ -151,6 +154,12 @@ def check_equal(unbroken: SavedRun, broken: SavedRun) -> None:
     curves = [[[record.get(name) for name in RESULTS] for record in saved.records()] for saved in (unbroken, broken)]
     if curves[0] != curves[1]:
         raise AssertionError(f"In {broken.dir}, metrics.jsonl does not hold the unbroken run's steps, each once.")
+
+
+def _check_wandb(saved: SavedRun) -> None:
+    shown = [(entry["item"]["_step"], entry["item"]["loss"]) for entry in read_wandb(Path(saved.dir))["history"]]
+    if shown != [(record["step"], record["loss"]) for record in saved.records()]:
+        raise AssertionError(f"In {saved.dir}, W&B's file does not hold the steps of metrics.jsonl, each once.")
 
 
 def _last_tensors(saved: SavedRun) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""The chaos benchmark, with one kill of each kind. `compare` itself raises unless the weights are equal."""
+"""The chaos benchmark, with one kill of each kind. `compare` itself raises unless the weights and W&B agree."""
 
 import shutil
 from collections import Counter
@@ -9,7 +9,6 @@ from benchmarks.chaos import FAULTS, PATHS, check_equal, compare, draw
 from benchmarks.faults import Fault, Losses
 from raymoe.run.saved import read_run
 from raymoe.storage import StoragePath
-from tests.launch.commands import read_wandb
 from tests.whole_runs import checkpoint, run, saved_tensors
 
 
@@ -23,10 +22,6 @@ def test_a_killed_worker_node_and_driver_change_no_bit_and_repeat_no_step(nodes,
     finally:
         nodes.kill("spare")
     assert [row["restarts"] for row in rows] == [0, 1, 1]
-
-    history = [entry["item"] for entry in read_wandb(tmp_path / "broken")["history"]]
-    records = read_run(tmp_path / "unbroken").records()
-    assert [(each["_step"], each["loss"]) for each in history] == [(each["step"], each["loss"]) for each in records]
 
 
 def test_the_full_plan_has_200_faults_and_every_path_meets_every_one():
