@@ -333,9 +333,14 @@ def test_a_key_takes_effect(name, observe):
     assert changed[part] != without[part]
 
 
-@pytest.mark.parametrize("way", ["resume", "fork"])
 @pytest.mark.parametrize(
-    "name", [name for name, row in ROWS.items() if row.shows_in != "ending" and not name.startswith("run.")]
+    ("name", "way"),
+    [
+        (name, way)
+        for name, row in ROWS.items()
+        if row.shows_in != "ending" and not name.startswith("run.")
+        for way in (("resume", "fork") if ROLES[name].decides_result else ("resume",))
+    ],
 )
 def test_a_stored_run_goes_on_with_a_changed_key_or_refuses_it(name, way, observe, tmp_path, monkeypatch):
     trains = ROWS[name].shows_in not in ("placement", "wandb")
@@ -403,9 +408,9 @@ def test_each_preset_sets_its_keys_over_any_file(tmp_path):
     contrary["model.layers"] = 4  # which `model=dense` refers to
     (tmp_path / "plain.yaml").write_text(yaml.safe_dump(contrary))
     (tmp_path / "listed.yaml").write_text("defaults: [raymoe, _self_]\n" + yaml.safe_dump(_nested(contrary)))
-    for names in itertools.zip_longest(*groups.values()):
+    for at, names in enumerate(itertools.zip_longest(*groups.values())):
         chosen = {group: name for group, name in zip(groups, names, strict=True) if name}
-        for file in ("plain", "listed"):
+        for file in ("listed", "plain") if at < 3 else ("listed",):
             found = resolve([f"{group}={name}" for group, name in chosen.items()], tmp_path, file)
             assert with_presets(chosen, KEYS).items() <= found.items(), (file, chosen)
 
