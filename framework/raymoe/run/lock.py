@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from raymoe.config import ConfigError, TrainingError
-from raymoe.migrations import read_stored, write_stored
+from raymoe.migrations import read_stored, typed, write_stored
 from raymoe.storage import StoragePath, lock_folder, reason
 
 LEASE, FENCE = "lease.json", "turn.json"
@@ -140,8 +140,8 @@ def _read_fence(folder: StoragePath) -> tuple[str | None, int]:
     """The command that gave out the newest fencing token, and that token, which is 0 if there is none."""
     try:
         content = read_stored(folder / FENCE, "turn")
-        return content["token"], int(content["turn"])
-    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
+        return content["token"], typed(int, content["turn"], "turn")
+    except (FileNotFoundError, NotADirectoryError, KeyError, ValueError):
         return None, 0
 
 
@@ -149,8 +149,8 @@ def _is_dead(lease: dict[str, Any]) -> bool:
     if (lease.get("host"), lease.get("pid_space")) != (socket.gethostname(), _pid_space()):
         return False
     try:
-        os.kill(lease["pid"], 0)  # sends nothing
-    except OSError as error:
+        os.kill(typed(int, lease.get("pid"), "pid"), 0)  # sends nothing
+    except (OSError, ValueError, OverflowError) as error:
         return isinstance(error, ProcessLookupError)
     return False
 

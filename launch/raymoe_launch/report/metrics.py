@@ -51,7 +51,7 @@ class Metrics:
 
     def loads(self, layer: int, experts: int) -> Curve:
         """[steps, experts], where 1 is an even share."""
-        found = [record for record in self.samples if layer in record["loads"]]
+        found = [record for record in self.samples if len(record["loads"].get(layer, ())) == experts]
         steps = np.array([record["step"] for record in found], dtype=np.int64)
         shares = np.array([record["loads"][layer] for record in found], dtype=np.float64).reshape(-1, experts)
         routed = shares.sum(1) > 0  # not where the depth gate let no token in
@@ -80,10 +80,14 @@ def _sample(record: dict[str, Any]) -> dict[str, Any]:
     sample, loads = {}, {}
     named: dict[int, dict[int, float]] = defaultdict(dict)
     for name, value in record.items():
-        if not (place := _place_of_load(name)):
+        place = _place_of_load(name)
+        numbers = value if place and place[1] is None else [value]
+        if not (isinstance(numbers, list) and all(isinstance(each, int | float | None) for each in numbers)):
+            continue  # the line was edited
+        if not place:
             sample[name] = value
         elif place[1] is None:
-            loads[place[0]] = np.array(value) / (100 * len(value))
+            loads[place[0]] = np.array(value, np.float64) / (100 * len(value))
         else:
             named[place[0]][place[1]] = value
     for layer, shares in named.items():
