@@ -37,6 +37,11 @@ def escaped(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def printable(text: str) -> str:
+    """Likewise for a cell of a table, which has one line."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 @contextlib.contextmanager
 def escaping_stdout() -> Iterator[None]:
     """For a command that prints plain text. A pipe gets it as it is."""

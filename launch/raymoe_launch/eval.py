@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from raymoe.config.memory import Need, memory_bytes
+from raymoe.output import tell
 from raymoe.run.saved import read_run
 from raymoe_launch.cli import parse_options
-from raymoe_launch.loading import RunOptions, note
+from raymoe_launch.loading import RunOptions
 
 FIELDS = ("data.field", "data.prompt_field", "data.response_field", "data.messages_field")
 OTHER_TEXT = ("data.path", *FIELDS, "data.bin_dtype", "data.max_bad_records")
@@ -45,4 +46,4 @@ def main(arguments: Sequence[str]) -> None:
     for name, each in ({} if trained.other else trained.evaluate_sets()).items():
         print(f"loss/{name:<6} {each.loss:.6f}", flush=True)
     if limit is not None and limit < rows:
-        note(f"That is on {limit:,} of {rows:,} sequences. eval.sequences=null takes them all.")
+        tell(f"That is on {limit:,} of {rows:,} sequences. eval.sequences=null takes them all.")

@@ -13,9 +13,10 @@ from raymoe.hf.published import describe
 from raymoe.hf.settings import as_exported, exported_settings, with_type
 from raymoe.hf.source import CONFIG, GENERATION, PROCESSORS, KeptSource
 from raymoe.hf.write import ADAPTER_CONFIG, new_folder, write_adapter, write_json, write_tensors
+from raymoe.output import tell
 from raymoe.run.saved import SavedRun, read_run, token_ids
 from raymoe_launch.cli import parse_options
-from raymoe_launch.loading import TRUSTED, RunOptions, note
+from raymoe_launch.loading import TRUSTED, RunOptions
 
 CAPACITY = "model.moe.capacity_factor"
 
@@ -84,14 +85,14 @@ def main(arguments: Sequence[str]) -> None:
                 if name != "chat_template.json" or not saved.config.data.chat_template:  # it would hide the run's own
                     write_json(folder / name, source.record["files"][name])
             if "vision_config" in config and not model.pretrained:
-                note("The run drew only a language model, so the export has no weights for the source's other parts.")
+                tell("The run drew only a language model, so the export has no weights for the source's other parts.")
         else:
             config = family_config(model, describe(source) if source else None) | settings
         write_json(folder / GENERATION, generation)
         if tokenizer:
             _write_tokenizer(tokenizer, source, folder)
         else:
-            note("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
+            tell("The run read ids, so the export has no tokenizer. For one, set data.tokenizer to what made them.")
         if drops:
             _compare_losses(saved, step)
         export = Export(saved, step, config, options.precision)
@@ -135,7 +136,7 @@ def _check_has_adapter(saved: SavedRun) -> None:
 
 def _source(saved: SavedRun) -> KeptSource | None:
     if (source := saved.source()) is None and (name := saved.config.model.init_from):
-        note(
+        tell(
             f"model.init_from={name} is out of reach, and this run is from before runs kept their source. So the export"
             " lacks its generation settings and its context length. For those, put it back and export again."
         )

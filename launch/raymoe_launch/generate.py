@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from raymoe.config import ConfigError
 from raymoe.config.keys import key
 from raymoe.data.chat_template import ChatTemplate
-from raymoe.output import escaped
+from raymoe.output import escaped, tell
 from raymoe.run.saved import SavedRun, read_run
 from raymoe_launch.cli import parse_options
-from raymoe_launch.loading import RunOptions, note
+from raymoe_launch.loading import RunOptions
 
 TEXTS = ("prompt", "chat", "system")
 
@@ -47,9 +47,9 @@ def main(arguments: Sequence[str]) -> None:
 
     model = trained.config.model
     if length > model.seq_len:
-        note(f"The prompt has {length:,} tokens, and the model sees only the last model.seq_len={model.seq_len}.")
+        tell(f"The prompt has {length:,} tokens, and the model sees only the last model.seq_len={model.seq_len}.")
     if not (prompt or chat or _learned_to_start(saved, opened=length > 0)):
-        note("This run never trained on the first token of a document, so it may start badly. Give a prompt or a chat.")
+        tell("This run never trained on the first token of a document, so it may start badly. Give a prompt or a chat.")
     sampling = {name: getattr(options, name) for name in ("tokens", "temperature", "top_p", "seed")}
     pieces = generate(trained, prompt, chat=chat, **sampling)
     if isinstance(sys.stdout, io.TextIOWrapper):

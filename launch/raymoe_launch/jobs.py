@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from raymoe.config import ConfigError, RaymoeError
 from raymoe.config.keys import Section, key
+from raymoe.output import printable
 from raymoe_launch.cli import parse_options
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def table(jobs: Sequence["Job"]) -> str:
 
 def _row(job: "Job") -> tuple[str, str, str, str, str]:
     took = datetime.timedelta(seconds=max(0, round((job.ended or time.time()) - job.began)))
-    command = "".join(c if c.isprintable() else repr(c)[1:-1] for c in job.labels.get(COMMAND_LABEL, ""))
+    command = printable(job.labels.get(COMMAND_LABEL, ""))
     return job.id, job.state, time.strftime("%Y-%m-%d %H:%M", time.localtime(job.began)), str(took), command
 
 

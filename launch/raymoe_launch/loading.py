@@ -13,7 +13,6 @@ from raymoe.config import Config, ConfigError, ModelConfig
 from raymoe.config.keys import Section, key
 from raymoe.config.targets import TARGET
 from raymoe.data.tokenizer import Tokenizer
-from raymoe.output import tell
 from raymoe.run.saved import SavedRun, tokenizer_of
 
 if TYPE_CHECKING:
@@ -90,7 +89,3 @@ class RunOptions(Section):
         if any(map(changes.get, [*TRUSTED, DATASET])):
             sys.path.append(os.getcwd())  # as in training
         return load_model(saved, step, changes, compact=True)
-
-
-def note(text: str) -> None:
-    tell(text)

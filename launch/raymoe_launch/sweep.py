@@ -16,6 +16,7 @@ from rich.table import Column, Table
 from raymoe.cluster import Cluster, Interrupted
 from raymoe.config import ClusterConfig, Config, ConfigError, RaymoeError, TrainingError
 from raymoe.config.saving import check_location
+from raymoe.output import printable
 from raymoe.run.folder import Run
 from raymoe.run.keys import find_default_folder
 from raymoe.run.lock import locked
@@ -260,10 +261,6 @@ def show_ranking(console: Console, trials: Sequence[Trial]) -> None:
         if trial.error:
             first, *rest = trial.error.splitlines()  # a traceback was shown when it happened, and ends with the cause
             console.print(f"{printable(trial.label)} failed: {' ... '.join([first, *rest[-1:]])}")
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _loss(trial: Trial) -> str:

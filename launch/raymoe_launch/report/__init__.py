@@ -7,11 +7,12 @@ from typing import ClassVar
 
 from raymoe.config import RaymoeError
 from raymoe.config.keys import key
+from raymoe.output import tell
 from raymoe.run.history import History
 from raymoe.run.saved import SavedRun, read_run
 from raymoe.storage import StoragePath
 from raymoe_launch.cli import parse_options
-from raymoe_launch.loading import RunOptions, note
+from raymoe_launch.loading import RunOptions
 from raymoe_launch.report.charts import Markup, section, tag
 from raymoe_launch.report.metrics import read_metrics
 from raymoe_launch.report.run import TITLE, preferences, run_page
@@ -75,5 +76,5 @@ def _preferences(saved: SavedRun, options: ReportOptions) -> Markup:
     except RaymoeError as error:
         if options.step != "last" or len(options.changes) > 1:  # the user asked for something that cannot be had
             raise
-        note(f"The page leaves out the tokens that each expert prefers: {error}")
+        tell(f"The page leaves out the tokens that each expert prefers: {error}")
         return section(TITLE, f"Left out: {error}")
