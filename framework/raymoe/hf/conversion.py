@@ -5,7 +5,6 @@ names that we use and that it does not export, and tests/hf/test_families.py fai
 """
 
 import copy
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
