@@ -72,7 +72,7 @@ class Conversion:
         for unit in self.units:
             if self._renamed(unit.target) != unit.target:
                 renamed = self._renamed(stored := unit.sources[0][1])
-                end = os.path.commonprefix([stored[::-1], renamed[::-1]])[::-1]  # noqa: RUF071  # names, not paths
+                end = next(stored[at:] for at in range(len(stored) + 1) if renamed.endswith(stored[at:]))
                 found[unit.target] = stored.removesuffix(end) + unit.target.removeprefix(renamed.removesuffix(end))
         return found
 
