@@ -75,6 +75,7 @@ def run(options: Options) -> Result:
     targets = [
         Target("Families that train", len({row["code"] for row in trained}), "at least", 60, ""),
         Target("Families that fail", len(failed), "at most", 0, ""),
+        Target("Worst error of LoRA's exports", max(row["lora"] for row in trained), "at most", 1e-5, ""),
         *(
             Target(f"Worst error in {name}", max(row[name] for row in trained), "at most", BOUNDS[name], "")
             for name in BOUNDS
@@ -202,9 +203,7 @@ def lora_round_trip(source: Path, folder: Path, keys: Keys) -> float:
             )
             for model in models
         )
-    assert learned > 1e-2 and max(errors) <= 1e-5, (
-        f"LoRA moved the logits by {learned}; its exports are off by {errors}"
-    )
+    assert learned > 1e-2, f"LoRA moved the logits by only {learned}"
     return max(errors)
 
 

@@ -32,10 +32,10 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_on_two_workers_the_round_trip_and_generation(family, workers, tmp_path):
     row = prove(family, tmp_path, workers(2))
-    assert (row["tuned"], row["bias"], row["packs"]) == FAMILIES[family]
+    assert (row["tuned"], row["bias"], row["packs"]) == FAMILIES[family] and row["lora"] <= 1e-5
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_ocr2"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_ocr2", "inkling2_text"])
 def test_lora_where_an_indexer_reads_its_weights_type_and_where_peft_renames(family, tmp_path):
     assert lora_round_trip(publish(tmp_path / "source", family, torch.bfloat16), tmp_path, THEIR_CODE) <= 1e-5
 

@@ -63,6 +63,9 @@ class Export:
             if (place := places[name]).parameter in adapted:  # the parts of a fused matrix share its first factor
                 a, b = (factors[each].to(self._chosen or torch.float32) for each in factor_names(place.parameter))
                 pairs[name] = a, place.of(b)
+                owner = self._whole.get_submodule(name.rpartition(".")[0])
+                if adapted[place.parameter].is_transposed and not hasattr(owner, "is_transposed"):
+                    pairs[name] = b.mT, a.mT  # PEFT knows the order of a stack's axes only by that flag
         return as_peft(pairs, self._saved.config.lora, self._source, conversion.renamed_twice())
 
     def _as_theirs(self, name: str, like: Tensor, place: Place, held: dict[str, Tensor]) -> Tensor:

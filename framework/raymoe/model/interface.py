@@ -60,6 +60,9 @@ def adaptable_matrices(model: nn.Module) -> dict[str, Matrix]:
     """By the names of their parameters. A subclass of `nn.Linear` may compute anything, so is left out."""
     inside = {module for block in blocks_of(model) for module in block.modules()}
     inside -= {module for layer in moe_layers(model) for module in layer.chooser.modules()}
+    # Mamba's kernels read the later projections' weights, and would miss an update. PEFT loses a convolution's.
+    for mixer in [module for module in inside if re.search("Mamba.*Mixer|MambaLayer|Conv", type(module).__name__)]:
+        inside -= {child for name, child in mixer.named_children() if name != "in_proj"}
     found: dict[str, Matrix] = {}
     for path, module in model.named_modules():
         if module in inside and isinstance(module, RoutedExperts):
