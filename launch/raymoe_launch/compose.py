@@ -24,6 +24,7 @@ from raymoe.config.keys import AUTO, Unset, unknown_key
 from raymoe.config.overrides import assign, holder, is_text, keys_in, parse_values, split, typed
 from raymoe.config.presets import GROUPS, STANDS_FOR, displaced, is_whole, presets_folder
 from raymoe.config.run import FINETUNE
+from raymoe.output import tell
 from raymoe.run.derived_keys import derive_keys
 from raymoe_launch.yaml_files import (
     KEYS,
@@ -94,9 +95,12 @@ class Composer:
     def read_one_run(self, arguments: Sequence[str]) -> list[Override]:
         overrides = [self.read(argument) for argument in arguments]
         with users_mistakes():
-            mode = self.tree(overrides).hydra.mode
+            own = self.tree(overrides).hydra
+            mode, grid = own.mode, own.sweeper.get("params")
         if mode == RunMode.MULTIRUN:
             raise ConfigError("This config describes a sweep (hydra.mode=MULTIRUN). Start it with `launch train -m`.")
+        if grid:
+            tell("hydra.sweeper.params has no effect without -m, so this is one run.")
         return overrides
 
     def read(self, argument: str, sweeping: bool = False) -> Override:

@@ -260,3 +260,9 @@ def test_a_preset_on_the_command_line_wins_over_a_file_with_a_defaults_list_and_
     assert compose(["optim=wsd"], tmp_path, "mine") == compose(["optim=wsd", "optim.beta1=0.5", "model.layers=3"])
     config = compose(["model=small", "model.width=64"], tmp_path, "mine")
     assert (config.model.layers, config.model.width, config.optim.lr) == (8, 64, 5e-5)
+
+
+def test_a_files_grid_is_not_passed_over_in_silence(tmp_path, capsys):
+    (file := tmp_path / "study.yaml").write_text("hydra: {sweeper: {params: {seed: '1,2'}}}")
+    assert compose([], name=str(file)).seed == 0
+    assert "hydra.sweeper.params has no effect without -m" in capsys.readouterr().err
