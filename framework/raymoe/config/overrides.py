@@ -121,8 +121,8 @@ def typed(name: str, value: Any, keys: Keys) -> Any:
             number = float(value)
             if float in types:
                 return number
-            if number.is_integer():
-                return int(Decimal(word))  # exact, unlike a float above 2**53
+            if number.is_integer() and (exact := Decimal(word)) == int(exact):
+                return int(exact)  # exact, unlike a float above 2**53
     return str(value) if str in types else value
 
 

@@ -20,6 +20,9 @@ class Layout:
     A `pipeline` has one such grid for each stage, along a first axis. Within a stage, each run of `context` neighbours
     reads the same sequences, wherever the experts are.
 
+    `rank` and `workers` are the world's. `expert_group` holds one copy of the experts, and `replica_group` joins the
+    workers that have the same experts.
+
     Every worker must build it, since it makes process groups. A world of one has no mesh, and a group of one is None.
     """
 

@@ -155,7 +155,8 @@ def _poor_end(loss: float, val_loss: float, vocab: int, skipped: int) -> Notice:
     if skipped:
         raise Diverged("The weights have diverged: the last step's gradient was not finite. Try a lower optim.lr.")
     guess, losses = math.log(vocab), f"val_loss is {val_loss:.4g}, after a loss of {loss:.4g}"
-    if not (2 * guess <= val_loss < BLOWN_UP * max(loss, guess) or math.isclose(val_loss, loss, rel_tol=1e-6)):
+    limit = BLOWN_UP * max(loss, guess, math.log(256))  # with a few tokens, memorising alone gives many times the guess
+    if not (2 * guess <= val_loss < limit or math.isclose(val_loss, loss, rel_tol=1e-6)):
         raise Diverged(f"The weights have diverged in the last update: {losses}. Try a lower optim.lr.")
     return Notice(f"The run ends no better than a blind guess, which scores {guess:.4g}: {losses}.")
 
