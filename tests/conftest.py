@@ -16,6 +16,7 @@ pytest_plugins = ["tests.ray_cluster", "tests.without_actors"]
 
 TESTS = Path(__file__).parent
 SLOWEST_FIRST = ("cluster", "launch", "promises", "run", "train", "test_benchmarks.py", "ops", "moe", "testing")
+MOST_THREADS = 120
 _pools = {}
 
 
@@ -23,6 +24,8 @@ def pytest_configure():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands that tests stop would ignore it too
     runpy.run_path(str(TESTS / "startup/sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "startup"), os.environ.get("PYTHONPATH")]))
+    if hasattr(os, "SCHED_BATCH"):  # gloo's polling thread would preempt the one whose lock it then spins on
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy's idle threads spin at each start
 
 
@@ -46,10 +49,18 @@ def workers(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def _workers_end_with_the_file():
-    """Each process group that a test made has a thread, which wakes a hundred times a second."""
     yield
     while _pools:
         _pools.popitem()[1].close()
+
+
+@pytest.fixture(autouse=True)
+def _workers_end_with_too_many_groups():
+    """Each process group that a test made has a thread, which wakes a hundred times a second."""
+    yield
+    for pool in _pools.values():
+        if pool.threads > MOST_THREADS:
+            pool.close()
 
 
 @pytest.fixture(autouse=True)

@@ -8,11 +8,13 @@ import pickle
 import traceback
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
 ANSWER_TIMEOUT_S = 300
 PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "raymoe.train.standalone"]
+PRELOADED += ["raymoe.testing.gradcheck", "raymoe.hf.causal_lm", "raymoe.hf.load", "benchmarks.families"]
 multiprocessing.set_forkserver_preload(PRELOADED)
 multiprocessing.util.get_temp_dir()  # for the server's socket: now, before a test moves the temporary folder
 
@@ -60,6 +62,10 @@ class Workers:
             self.close()  # the others may be stuck in a collective
             raise
         return [results[pipe] for pipe in self.pipes]
+
+    @property
+    def threads(self):
+        return sum(psutil.Process(process.pid).num_threads() for process in self.processes)
 
     def close(self):
         for process in self.processes:

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 import sys
 from collections.abc import Iterator
 
@@ -30,8 +29,6 @@ def run(config: Config, rows: int) -> None:
         raise ConfigError(f"--rows {rows} must be 0 to {MOST_ROWS:,}.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    if config.data.own_code():
-        sys.path.append(os.getcwd())  # as in training
     with previewed(config) as found:
         config, corpus = found.config, open_datasets(found.config, found.corpus)
         training = make_sampler(config, corpus, "train")

@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import os
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -86,6 +84,4 @@ class RunOptions(Section):
         from raymoe.inference import load_model  # only now, so that a mistake is reported before torch has loaded
 
         changes = {name: value for name, value in self.changes.items() if name != "run.dir"}
-        if any(map(changes.get, [*TRUSTED, DATASET])):
-            sys.path.append(os.getcwd())  # as in training
         return load_model(saved, step, changes, compact=True)

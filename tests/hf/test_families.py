@@ -62,7 +62,7 @@ def test_the_gradient_check_holds_a_layout_to_differences_and_to_the_unmodified_
 
 
 def test_the_gradient_check_finds_a_wrong_kernel(tiny, monkeypatch):
-    monkeypatch.setattr("raymoe.ops.experts.looped.sides_backward_", lambda *_: None)
+    monkeypatch.setattr("raymoe.ops.experts.looped.swiglu_backward", lambda grad, up, *_: torch.zeros_like(up))
     assert "experts" in check_gradients(Config.from_flat({"model.init_from": tiny("gpt_oss")})).failed
 
 

@@ -113,7 +113,7 @@ def test_a_file_may_have_dotted_keys_and_come_from_windows(tmp_path, name):
         ("mine.yaml", b"seed: " + b"9" * 5000, "seed='9+' must be of type int"),
         ("mine.yaml", b"hydra: {mode: '${seed}'}", "hydra.mode: "),
         ("mine.yaml", rb'run.dir: "runs\01"', "run.dir=.* has a NUL character"),
-        ("mine.yaml", b"seed: 1e-400", "seed=.* must be of type int"),
+        ("mine.yaml", b"seed: '1e-400'", "seed=.* must be of type int"),
         ("mine.yaml", b"seed: 0x10", "seed='0x10' must be of type int"),
         ("mine.yaml", b"train: {steps: 1}\ntrain.steps: 2", "line 2: train.steps is set a second time"),
         ("mine.yaml", b"hydra: {run: {dir: out}}", "hydra.run has no effect here"),

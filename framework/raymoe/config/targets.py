@@ -72,6 +72,8 @@ class Target:
     def load(self, base: type | None = None) -> Callable[..., Any]:
         """With a `base`, nothing but a subclass of it is returned."""
         module, _, name = self.name.rpartition(".")
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
         try:  # with a colon, since a dotted name would hide an error that its innermost module raises on import
             found = pkgutil.resolve_name(f"{module}:{name}")
         except (ImportError, AttributeError, SyntaxError) as error:

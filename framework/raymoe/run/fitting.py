@@ -1,8 +1,6 @@
 """Fills in the keys that the data decides: the length of a row of conversations, and that of the run."""
 
 import math
-import os
-import sys
 from fractions import Fraction
 from typing import Any
 
@@ -53,8 +51,6 @@ def context_length(config: Config, source: Source | None) -> int | None:
 def steps_for(config: Config, corpus: Corpus, forked_at: int) -> int:
     """What `train.epochs` or `train.tokens` come to. A fork's count from where it starts."""
     train = config.train
-    if corpus.datasets and os.getcwd() not in sys.path:  # only they know their rows, so this process builds them too
-        sys.path.append(os.getcwd())
     sampler = make_sampler(config, corpus, "train")
     rows = (
         Fraction(str(train.epochs)) * len(sampler) if train.epochs else (train.tokens or 0) / sampler.tokens_per_row()

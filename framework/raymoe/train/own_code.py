@@ -42,8 +42,6 @@ def _refusal(values: str) -> str:
 
 
 def _answer(values: str) -> str:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
         check_own_code(Config.from_stored(json.loads(values)))
     except ConfigError as error:
