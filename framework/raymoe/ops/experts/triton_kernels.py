@@ -263,7 +263,7 @@ def up_gradient_kernel(
         silu = a * sigmoid
         d_gate += tl.sum(silu * b * d_hidden, 1)
         tl.store(hidden + (row * H + part), silu * b * gate, mask)
-        d_a, d_b = (sigmoid + silu * (1 - sigmoid)) * b * gate * for_a, silu * gate * for_b
+        d_a, d_b = (sigmoid + silu * (1 - sigmoid)) * b * (gate * for_a), silu * (gate * for_b)
         if INTERLEAVED:
             tl.store(d_up + (row * 2 * H + pair), tl.interleave(d_a, d_b), paired)
         else:
