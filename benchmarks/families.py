@@ -235,6 +235,6 @@ def _markdown(rows: list[Row]) -> str:
         "| Limit | Families |",
         "|---|---|",
         *(f"| {limit} | {named(row for row in trained if not row[name])} |" for name, limit in LIMITS.items()),
-        f"| Refused, with the reason | {named(row for row in rows if 'refused' in row)} |",
+        f"| Refused | {named(row for row in rows if 'refused' in row)} |",
     ]
     return "\n".join(lines) + "\n"
