@@ -99,6 +99,8 @@ def _across_axes(work: Workload) -> list[Transfer]:
         found.append(
             Transfer("tokens", times * links * work.tokens * model.width * work.wide, times * links, 2, stride, True)
         )
+        norm = model.width * work.wide / (stride if work.is_sharded else 1)  # the last one, which every stage holds
+        found.append(Transfer("all_reduce", 2 * norm * (stages - 1) / stages, 2, stages, stride, True))
         if model.tie_embeddings and links == 1:
             tied = work.tuned.tables * work.wide / (stride if work.is_sharded else 1)
             found.append(Transfer("all_reduce", tied, 2, 2, stride * (stages - 1), True))

@@ -130,13 +130,19 @@ def _attention(work: Workload, part: Part) -> Branch:
     T, (D, Q) = work.tokens, part.matrices["out.weight"]
     context = work.config.parallel.context
     K = work.architecture.heads.swapped(context) // 2 - Q
-    saved = T * work.narrow * (D + (Q + 2 * K) + (Q + K) + Q)  # normed input; q, k, v; rotated q, k; mixed values
+    saved: float = T * work.narrow * (D + (Q + 2 * K) + (Q + K) + Q)  # normed input; q, k, v; rotated q, k; mixed
     if work.device == "cpu" and work.precision != "fp64" and model.qk_norm != "full":
         saved -= T * work.narrow * (Q + K)  # the C kernel rotates them again
+    saved += _normalised(work, D + (Q + K) * (model.qk_norm != "none"))
     scratch = T * work.narrow * (2 * Q + 2 * K)  # gradients of the mixed values, and of q, k, v
     flops = T * (2 * weights + work.architecture.attention_flops)
     moved = _around(work, weights) + T * work.narrow * (5 * Q + 7 * K)  # queries and keys normed and rotated, and back
     return _with_swaps(work, Branch(weights, 0, flops, saved, scratch, _reruns(work, "attention"), moved=moved))
+
+
+def _normalised(work: Workload, width: float) -> float:
+    """A CPU has no fused norm for fp64, and the plain one also keeps its input once that is scaled."""
+    return work.tokens * work.wide * width if work.device == "cpu" and work.precision == "fp64" else 0
 
 
 def _with_swaps(work: Workload, attention: Branch) -> Branch:
@@ -173,7 +179,7 @@ def _any_block(work: Workload, part: Part) -> Branch:
 
 def _mlp(work: Workload, part: Part) -> Branch:
     T, (D, H), weights = work.tokens, part.matrices["out.weight"], part.matrix_size
-    saved = T * work.narrow * (D + 4 * H)  # normed input; a, b, silu(a) and their product
+    saved = T * work.narrow * (D + 4 * H) + _normalised(work, D)  # normed input; a, b, silu(a) and their product
     scratch, moved = T * work.narrow * 2 * H, _around(work, weights) + T * work.narrow * 18 * H
     return Branch(weights, 0, 2 * T * weights, saved, scratch, _reruns(work, "experts"), moved=moved)
 
@@ -190,7 +196,7 @@ def _moe(work: Workload, part: Part) -> Branch:
     saved += widened * T * D * work.wide * (2 if parallel.expert > 1 and parallel.overlap else 1)
     saved += T * work.wide * 3 * E  # logits, scores and the balancing loss's shares
     saved += work.routes * (2 * H * work.narrow + 3 * INDEX + 2 * work.wide)  # up-projections, indices and gates
-    saved += arrived
+    saved += arrived + _normalised(work, D)
     if model.moe.scores == "sigmoid":
         saved += T * work.wide * 2 * E  # the scores, and what the logarithm of a sigmoid keeps
     if shared_hidden:  # as a dense MLP
